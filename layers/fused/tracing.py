@@ -1,0 +1,207 @@
+"""Record an op, and each derivative that autograd gives it, as a `Program`."""
+
+import json
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode  # the documented home of dispatch modes
+
+from linearbench.layers.fused.fingerprint import fingerprint
+from linearbench.layers.fused.program import WEIGHT, Program, X
+
+Op = Callable[[Tensor, Tensor], Tensor]
+T = TypeVar("T")
+
+NAMED_OPS: dict[str, Op] = {
+    "product": lambda x, w: x * w,
+    "l1": lambda x, w: (x - w).abs(),
+    "sqdist": lambda x, w: (x - w).square(),
+    "add": lambda x, w: x + w,
+}
+
+_SAME_VALUES = {"alias", "detach", "clone", "expand", "view", "_unsafe_view", "unsqueeze", "squeeze"}
+_FILLS = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1, "new_ones": 1, "full_like": None, "fill": None}
+# Elementwise, though torch does not tag them so.
+_UNTAGGED = {"rsub", "where", "masked_fill", "floor_divide", "hardswish", "mish", "softplus", "huber_loss"}
+_UNTAGGED |= {"leaky_relu", "hardtanh", "hardsigmoid", "elu", "gelu", "silu", "threshold"}
+# What may follow a sum in a hand-written backward and still commute with our own sum.
+_LINEAR = {"neg", "mul", "div", "add", "sub"}
+# These stay in the program's text, where the compiler can fold them.
+_FOLDED = (0, 1, -1, 2, 0.5)
+
+
+class Term:
+    """An elementwise function of operands that lie on `axes`."""
+
+    def __init__(self, tape: "_Tape", value: Tensor, operands: tuple[Tensor, ...], axes: tuple[str, ...]):
+        self._tape, self._value, self._operands, self.axes = tape, value, operands, axes
+        self._partials: dict[tuple[int, str], Term] = {}
+        self.program, self.repeatable = tape.program(value, operands), not tape.drew_random
+
+    def partial(self, index: int, factor_axes: str) -> "Term":
+        """The derivative in one operand, times a new last operand that lies on `factor_axes`."""
+        if (index, factor_axes) not in self._partials:
+            self._partials[index, factor_axes] = _isolated(self._differentiate, index, factor_axes)
+        return self._partials[index, factor_axes]
+
+    def _differentiate(self, index: int, factor_axes: str) -> "Term":
+        operand, gradient = self._operands[index], None
+        factor = self._tape.operand(operand.shape[-1], operand.dtype)
+        if self._value.requires_grad:
+            with self._tape:
+                (gradient,) = torch.autograd.grad(
+                    self._value, operand, factor, create_graph=True, allow_unused=True
+                )
+        value = torch.zeros((), dtype=operand.dtype) if gradient is None else gradient
+        return Term(self._tape, value, (*self._operands, factor), (*self.axes, factor_axes))
+
+
+def trace(op: str | Op, width: int, dtype: torch.dtype) -> Term:
+    """The op is traced again on every call unless nothing that it reads can have changed."""
+    if isinstance(op, str):
+        return _named(op, dtype)
+    identity = fingerprint(op)
+    if identity is None:
+        return _isolated(_trace, op, width, dtype, torch.is_grad_enabled())
+    slot = _slot(identity, width, dtype)
+    if not slot or not slot[0].repeatable:
+        slot[:] = [_isolated(_trace, op, width, dtype, True)]
+    return slot[0]
+
+
+@lru_cache(maxsize=256)
+def _slot(*key: Any) -> list[Term]:
+    return []
+
+
+@cache
+def _named(name: str, dtype: torch.dtype) -> Term:
+    return _isolated(_trace, NAMED_OPS[name], 2, dtype, True)
+
+
+def _trace(op: Op, width: int, dtype: torch.dtype, differentiable: bool) -> Term:
+    tape = _Tape(differentiable)
+    x, weight = tape.operand(width, dtype), tape.operand(width, dtype)
+    with tape:
+        value = op(x, weight)
+        if not isinstance(value, Tensor) or value.shape != x.shape:
+            raise ValueError("op must be elementwise: it must return a tensor of its arguments' shape")
+        value = value.to(dtype)
+    tape.in_backward = True
+    return Term(tape, value, (x, weight), (X, WEIGHT))
+
+
+def _isolated(function: Callable[..., T], *args: Any) -> T:
+    """Run on a thread of our own, clear of the caller's autocast, torch.func and fake tensors."""
+    return _tracing_thread(os.getpid()).submit(function, *args).result()
+
+
+@cache
+def _tracing_thread(pid: int) -> ThreadPoolExecutor:
+    """Keyed by process, because threads do not survive a fork."""
+    return ThreadPoolExecutor(1, "linearbench-trace")
+
+
+class _Node:
+    def __init__(self, name: str, args: Any = (), kwargs: Any = None, summed: bool = False):
+        self.name, self.args, self.kwargs, self.summed = name, args, kwargs or {}, summed
+
+
+class _Tape(TorchDispatchMode):
+    """Watches ATen calls on small stand-ins for the operands."""
+
+    def __init__(self, differentiable: bool):
+        super().__init__()
+        self.differentiable, self.in_backward, self.drew_random = differentiable, False, False
+        # By address, so that views follow in-place writes. Holding the tensor keeps its address taken.
+        self._traced: dict[int, tuple[_Node, Tensor]] = {}
+
+    def operand(self, width: int, dtype: torch.dtype) -> Tensor:
+        tensor = torch.ones(1, 1, max(width, 1), dtype=dtype, requires_grad=self.differentiable)
+        self._traced[tensor.data_ptr()] = _Node("operand"), tensor
+        return tensor
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = [item for item in _flatten([*args, *kwargs.values()]) if isinstance(item, Tensor)]
+        outside = [tensor for tensor in tensors if tensor.data_ptr() not in self._traced]
+        if self.differentiable and any(tensor.requires_grad for tensor in outside):
+            raise ValueError(
+                "op closes over a tensor that requires grad, and only x and weight get gradients: "
+                "detach it, or apply it to x, weight or the result outside the op"
+            )
+        if len(outside) == len(tensors):
+            self.drew_random |= torch.Tag.nondeterministic_seeded in func.tags
+            return func(*args, **kwargs)
+        name = func.overloadpacket.__name__
+        if name.endswith("_") and self._node(args[0]).name == "operand":
+            raise ValueError("op must not change its arguments in place")
+        node = self._record(func, name.rstrip("_"), args, kwargs)
+        result = func(*args, **kwargs)
+        self._traced[result.data_ptr()] = node, result
+        return result
+
+    def _record(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> _Node:
+        if name in _SAME_VALUES:
+            return self._node(args[0])
+        if name in _FILLS:
+            fill = _FILLS[name]
+            return _Node(
+                "scalar", (float(args[1] if fill is None else fill), kwargs.get("dtype") or args[0].dtype)
+            )
+        if name == "_to_copy":
+            return _Node("cast", (self._node(args[0]), kwargs.get("dtype") or args[0].dtype))
+        if name == "sum" and self.in_backward and len(args) > 1 and not {2, -1} & set(args[1] or [2]):
+            return _Node("cast", (self._node(args[0]), args[0].dtype), summed=True)
+        inputs = [self._node(arg) if isinstance(arg, Tensor) else arg for arg in args]
+        summed = any(isinstance(item, _Node) and item.summed for item in inputs)
+        elementwise = torch.Tag.pointwise in func.tags or name.removesuffix("_backward") in _UNTAGGED
+        random = torch.Tag.nondeterministic_seeded in func.tags
+        if not elementwise or random or (summed and name not in _LINEAR):
+            raise ValueError(f"op must be elementwise and repeatable, but it calls {func}")
+        return _Node(f"{name}.{func.__name__.partition('.')[2]}", inputs, kwargs, summed)
+
+    def _node(self, tensor: Tensor) -> _Node:
+        if tensor.data_ptr() in self._traced:
+            return self._traced[tensor.data_ptr()][0]
+        if tensor.numel() != 1 or tensor.dim() == 3:
+            raise ValueError(
+                f"op uses a tensor of shape {tuple(tensor.shape)} that torch did not compute from its "
+                "arguments; it may close over single numbers only"
+            )
+        return _Node("scalar", (tensor.item(), tensor.dtype))
+
+    def program(self, value: Tensor, operands: tuple[Tensor, ...]) -> Program:
+        """Only the calls that `value` depends on."""
+        positions = {self._node(operand): index for index, operand in enumerate(operands)}
+        lines: list[Any] = []
+        constants: list[float] = []
+        emitted: dict[_Node, int] = {}
+
+        def encode(item: Any, fold: bool = False) -> Any:
+            if isinstance(item, _Node):
+                if item not in emitted:
+                    args = [positions[item]] if item.name == "operand" else item.args
+                    fold = item.name == "pow.Tensor_Scalar"
+                    keywords = {key: encode(keyword) for key, keyword in item.kwargs.items()}
+                    lines.append([item.name, [encode(arg, fold) for arg in args], keywords])
+                    emitted[item] = len(lines) - 1
+                return {"node": emitted[item]}
+            if isinstance(item, torch.dtype):
+                return {"dtype": str(item).removeprefix("torch.")}
+            if isinstance(item, float) and not fold and item not in _FOLDED:
+                constants.append(item)
+                return {"constant": len(constants) - 1}
+            return item
+
+        encode(self._node(value))
+        return Program(json.dumps(lines), tuple(constants))
+
+
+def _flatten(items: list[Any]) -> list[Any]:
+    return [leaf for item in items for leaf in (item if isinstance(item, list | tuple) else [item])]
