@@ -1,0 +1,1 @@
+"""What to measure, and the instruments: clock, memory meter, environment."""

@@ -1,0 +1,25 @@
+"""The most arithmetic that this machine is seen to do."""
+
+import torch
+
+from linearbench.layers import FORMULATIONS
+from linearbench.measure.clock import Stopwatch
+from linearbench.measure.steps import step
+
+
+def ceiling(device: str, dtype: torch.dtype) -> float:
+    """GFLOP/s of the best call of a large product, through BLAS, the conv library or our kernel."""
+    best = 0.0
+    for key in ("linear", "conv_1x1_nhwc", "fused"):
+        size, seconds = 96, 0.0
+        while seconds < 0.002 and size < 8192:  # grown, since half types can be very slow
+            size *= 2
+            layer, x = (
+                FORMULATIONS[key](size, size, True, device, dtype),
+                torch.randn(size, size).to(device, dtype),
+            )
+            watch = Stopwatch(step(lambda: layer(x), (), x, "forward"))  # noqa: B023
+            with torch.no_grad():
+                seconds = min(watch.call() for _ in range(8))
+            best = max(best, 2 * size**3 / seconds / 1e9)
+    return best

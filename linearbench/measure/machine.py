@@ -1,0 +1,117 @@
+"""Devices, cores and free memory, a container's limits included; and torch's settings for a case."""
+
+import ctypes
+import importlib
+import math
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+
+from linearbench.errors import UsageError
+
+_MEMORY_FILES = (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes"))
+
+
+def devices(asked: Sequence[str] = ()) -> list[str]:
+    present = ["cpu", *(f"cuda:{i}" if i else "cuda" for i in range(torch.cuda.device_count()))]
+    for device in asked:
+        if device not in present:
+            raise UsageError(
+                f"device {device} is not available: torch {torch.__version__} finds {', '.join(present)}"
+            )
+    return list(asked) or present[:2]
+
+
+def all_cores() -> int:
+    """torch's own count, which obeys OMP_NUM_THREADS, or a container's quota if that is lower."""
+    counts = [torch.get_num_threads()]
+    for folder in _cgroups("cpu") if "OMP_NUM_THREADS" not in os.environ else ():
+        words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
+            folder / "cpu.cfs_period_us"
+        )
+        if words and words[0].isdecimal():
+            counts.append(math.ceil(int(words[0]) / int(words[1])))
+    return min(counts)
+
+
+def free_bytes(device: str, root: Path = Path("/")) -> int:
+    if device != "cpu":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    amounts = [psutil.virtual_memory().available]
+    for folder in _cgroups("memory", root):
+        for limit_file, usage_file in _MEMORY_FILES:
+            limit, words = _words(folder / limit_file), _words(folder / "memory.stat")
+            if limit and limit[0].isdecimal():
+                stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+                cache = sum(
+                    stat.get(f"total_{key}", stat.get(key, 0)) for key in ("inactive_file", "active_file")
+                )
+                amounts.append(int(limit[0]) - int(_words(folder / usage_file)[0]) + cache)
+    return min(amounts)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+@contextmanager
+def settings(device: str, threads: int | None = None, tf32: bool = False) -> Iterator[None]:
+    """Set the thread count, and give CUDA's conv and matmul the same arithmetic."""
+    matmul = torch.backends.cuda.matmul
+    wanted = [
+        (matmul, "allow_tf32", tf32),
+        (torch.backends.cudnn, "allow_tf32", tf32),
+        (matmul, "allow_fp16_reduced_precision_reduction", False),
+        (matmul, "allow_bf16_reduced_precision_reduction", False),
+    ]
+    flags = [(owner, name, value, getattr(owner, name)) for owner, name, value in wanted if device != "cpu"]
+    before = torch.get_num_threads()
+    try:
+        for owner, name, value, _ in flags:
+            setattr(owner, name, value)
+        if threads not in (None, before):
+            torch.set_num_threads(threads or before)
+        yield
+    finally:
+        for owner, name, _, old in flags:
+            setattr(owner, name, old)
+        if torch.get_num_threads() != before:
+            torch.set_num_threads(before)
+
+
+@contextmanager
+def steady_state() -> Iterator[None]:
+    """Keep a case's figure from depending on what ran before it. Only for a process of our own.
+
+    glibc's malloc raises its threshold for mapping fresh pages, up to 32 MB, as it sees large blocks
+    freed, so it is put there at once; it has no call to undo that. torch.compile goes over to dynamic
+    shapes at its second shape and to eager mode at its ninth, so it compiles each shape afresh.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+    limits = {"recompile_limit": 10**4, "accumulated_recompile_limit": 10**5}
+    with importlib.import_module("torch._dynamo").config.patch(automatic_dynamic_shapes=False, **limits):
+        yield
+
+
+def _cgroups(controller: str, root: Path = Path("/")) -> list[Path]:
+    """This process's control group and its ancestors, in versions 1 and 2."""
+    folders = []
+    for entry in _words(root / "proc/self/cgroup"):
+        _, controllers, group = [*entry.split(":", 2), "", ""][:3]
+        if not controllers or controller in controllers.split(","):
+            own = Path(group.lstrip("/"))
+            folders += [root / "sys/fs/cgroup" / controllers / part for part in (own, *own.parents)]
+    return folders
+
+
+def _words(path: Path) -> list[str]:
+    return path.read_text().split() if path.is_file() else []

@@ -1,0 +1,1 @@
+"""The stored record, its statistics and the comparison of two. Nothing here imports torch."""

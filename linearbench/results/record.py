@@ -1,0 +1,154 @@
+"""`record.jsonl`: a header line, then one line for each thing learnt about a case.
+
+Lines are only ever appended, and a line counts once its newline is there, so a kill or a full disk
+can cost no more than the line being written.
+"""
+
+import json
+import os
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from linearbench.errors import UsageError, one_line
+from linearbench.results.case import ITEMSIZES, MODES, Case
+
+FILE_NAME = "record.jsonl"
+VERSION = 1
+
+SKIPPED = ("skipped_memory", "skipped_time", "out_of_memory")
+FAILED = ("wrong", "error", "crashed", "timeout", "killed")
+
+# Seconds per call in each block of one visit: the layer's, and the reference's beside them.
+Visit = tuple[list[float], list[float]]
+
+
+class RecordUnwritable(UsageError):
+    """The disk is full, or gone."""
+
+
+@dataclass
+class Row:
+    case: Case
+    status: str = "pending"  # "ok", or one of SKIPPED or FAILED, once the case is finished
+    detail: str = ""
+    time_s: float | None = None
+    time_low_s: float | None = None
+    time_high_s: float | None = None
+    ratio: float | None = None
+    ratio_low: float | None = None
+    ratio_high: float | None = None
+    noisy: bool = False
+    peak_bytes: int | None = None
+    saved_bytes: int | None = None
+    outside_bytes: int | None = None
+    backend: str = ""
+    error_over_bound: float | None = None
+    spent_s: float = 0.0
+    visits: list[Visit] = field(default_factory=list)
+
+    @property
+    def gflops(self) -> float | None:
+        return self.case.flops / self.time_s / 1e9 if self.time_s else None
+
+
+_ROW_TYPES = {f.name: f.type for f in fields(Row) if f.name not in ("case", "visits")}
+
+
+@dataclass
+class Record:
+    folder: Path
+    started: str
+    command: str
+    options: dict[str, Any]
+    environment: dict[str, Any]
+    layers: list[str]  # every formulation, then the user's layers; a position is a colour in plots
+    rows: list[Row]
+    ceilings: dict[str, float] = field(default_factory=dict)  # GFLOP/s, by `ceiling_key`
+
+    @property
+    def pending(self) -> int:
+        return sum(row.status == "pending" for row in self.rows)
+
+    @property
+    def failed(self) -> list[Row]:
+        return [row for row in self.rows if row.status in FAILED]
+
+    def apply(self, event: dict[str, Any]) -> None:
+        self.ceilings.update(event.get("ceilings", {}))
+        for name, value in event.items():
+            if name == "visit":
+                self.rows[event["case"]].visits.append((value[0], value[1]))
+            elif name not in ("case", "ceilings"):
+                if not isinstance(value, _ROW_TYPES[name]):  # type: ignore[arg-type]
+                    raise TypeError(f"{name} is {value!r}")
+                setattr(self.rows[event["case"]], name, value)
+
+    def append(self, **event: Any) -> None:
+        """Put an event on disk, then into this object."""
+        try:
+            with (self.folder / FILE_NAME).open("ab") as file:
+                file.write(_line(event))
+                if "status" in event:
+                    file.flush()
+                    os.fsync(file.fileno())
+        except OSError as error:
+            reason = f"cannot write to {self.folder}: {error.strerror}"
+            raise RecordUnwritable(
+                f"{reason}. What was measured is kept: --resume finishes the run"
+            ) from error
+        self.apply(event)
+
+
+def ceiling_key(case: Case) -> str:
+    return f"{case.device}/{case.dtype}/{case.threads}"
+
+
+def create(record: Record) -> None:
+    header = {
+        name: getattr(record, name) for name in ("started", "command", "options", "environment", "layers")
+    }
+    draft = record.folder / f".{FILE_NAME}.tmp"
+    draft.write_bytes(_line({"version": VERSION, **header, "cases": [row.case for row in record.rows]}))
+    draft.replace(record.folder / FILE_NAME)
+
+
+def drop_torn_line(folder: Path) -> None:
+    path = folder / FILE_NAME
+    os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
+
+
+def load(folder: str | Path, *, samples: bool = True) -> Record:
+    """Open a run's folder, finished or not. The raw `samples` are most of the file."""
+    folder = Path(folder)
+    folder = folder.parent if folder.name == FILE_NAME else folder
+    path = folder / FILE_NAME
+    if not path.is_file():
+        raise UsageError(f"{folder} holds no run: there is no {FILE_NAME} in it")
+    *lines, _torn = path.read_bytes().split(b"\n")
+    number = 1
+    try:
+        header = json.loads(lines[0])
+        if (version := header.pop("version")) > VERSION:
+            raise UsageError(f"{path} has format {version}, but this linearbench reads {VERSION}: upgrade it")
+        rows = [Row(_checked(Case(*values))) for values in header.pop("cases")]
+        record = Record(folder, **header, rows=rows)
+        for line in lines[1:]:
+            number += 1
+            if line.strip() and (samples or b'"visit":' not in line):
+                record.apply(json.loads(line.decode()))
+    except UsageError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UsageError(f"{path} is damaged at line {number} ({one_line(error)})") from error
+    return record
+
+
+def _checked(case: Case) -> Case:
+    if case.mode not in MODES or case.dtype not in ITEMSIZES or min(case[4:8]) < 1:
+        raise ValueError(f"{case.name} is not a case")
+    return case
+
+
+def _line(value: dict[str, Any]) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode() + b"\n"

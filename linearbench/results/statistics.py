@@ -1,0 +1,56 @@
+"""From timed blocks to a time, a ratio and the ratio's 95% interval."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, median, quantiles, stdev
+from typing import NamedTuple
+
+from scipy.special import stdtrit
+
+from linearbench.results.record import Visit
+
+FEWEST_VISITS, ENOUGH_VISITS, MOST_VISITS = 3, 8, 20
+TIGHT, NOISY = 0.01, 0.10  # half-widths of an interval
+
+
+class Ratio(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    @property
+    def half_width(self) -> float:
+        return math.sqrt(self.high / self.low) - 1
+
+
+def ratio(visits: Sequence[Visit]) -> Ratio:
+    """The layer's time over the reference's, from at least two visits.
+
+    Blocks of one visit share buffers and a moment's load, so a visit counts as one observation.
+    The estimate is their 20% trimmed mean, with Tukey and McLaughlin's interval.
+    """
+    logs = sorted(median(math.log(a / b) for a, b in zip(*visit, strict=True)) for visit in visits)
+    cut = len(logs) // 5
+    kept = logs[cut : len(logs) - cut]
+    winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut
+    error = stdev(winsorized) * math.sqrt(
+        len(logs) * (len(logs) - 1) / (len(kept) * (len(kept) - 1) * len(logs))
+    )
+    centre, margin = fmean(kept), float(stdtrit(len(kept) - 1, 0.975)) * error
+    return Ratio(math.exp(centre), math.exp(centre - margin), math.exp(centre + margin))
+
+
+def times(visits: Sequence[Visit]) -> tuple[float, float, float]:
+    """The lower quartile, median and upper quartile of the layer's blocks."""
+    blocks = [block for layer, _ in visits for block in layer]
+    low, middle, high = quantiles(blocks, method="inclusive") if len(blocks) > 1 else blocks * 3
+    return low, middle, high
+
+
+def is_settled(visits: Sequence[Visit], spent_s: float, budget_s: float) -> bool:
+    """Whether to stop sampling: the interval is tight, or the budget is spent."""
+    if len(visits) >= MOST_VISITS or (len(visits) >= FEWEST_VISITS and spent_s >= budget_s):
+        return True
+    # Only every fourth visit, since each look is a chance to stop on a lucky interval.
+    looks = len(visits) >= ENOUGH_VISITS and len(visits) % 4 == 0
+    return looks and bool(visits[0][1]) and ratio(visits).half_width <= TIGHT

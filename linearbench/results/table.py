@@ -1,0 +1,56 @@
+"""`results.csv`, and the units that every table uses."""
+
+import csv
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from linearbench.results.case import Case
+from linearbench.results.record import Record
+
+FILE_NAME = "results.csv"
+COLUMNS = (
+    *("layer", "device", "dtype", "threads", "in_features", "out_features", "batch", "mode", "status"),
+    *("time_s", "ratio", "ratio_low", "ratio_high", "peak_bytes", "saved_bytes", "outside_bytes"),
+    *("time_low_s", "time_high_s", "noisy", "gflops", "backend", "reference", "error_over_bound", "detail"),
+)
+
+
+def write_results(record: Record, folder: Path) -> Path:
+    rows = ([getattr(row.case if c in Case._fields else row, c) for c in COLUMNS] for row in record.rows)
+    return write_csv(folder / FILE_NAME, COLUMNS, rows)
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Path:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(header)
+        writer.writerows([_inert(cell) for cell in row] for row in rows)
+    return path
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+
+def seconds(value: float | None) -> str:
+    return _scaled(value, ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")))
+
+
+def size(value: float | None) -> str:
+    return _scaled(value, ((1e15, "PB"), (1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")))
+
+
+def factor(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:.0f}×" if value >= 99.5 else f"{value:.2f}×" if 0.1 <= value < 10 else f"{value:.3g}×"
+
+
+def _scaled(value: float | None, units: Sequence[tuple[float, str]]) -> str:
+    if value is None:
+        return ""
+    rounded = float(f"{value:.3g}")
+    scale, unit = next((pair for pair in units if rounded >= pair[0]), units[-1])
+    return f"{rounded / scale:g} {unit}"

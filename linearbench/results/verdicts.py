@@ -1,0 +1,78 @@
+"""What `check` found, as plain data."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from linearbench.errors import UsageError, one_line
+
+FILE_NAME = "agreement.json"  # `report` shows a file of this name that lies beside a run
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Finding:
+    property: str
+    outcome: str  # "pass", "fail", "limited", or "inexact" for a library's fault
+    message: str = ""
+    cause: str = ""
+    rerun: str = ""  # Python that repeats the one trial
+
+
+@dataclass
+class Verdict:
+    layer: str
+    reference: str
+    device: str
+    dtype: str
+    findings: list[Finding] = field(default_factory=list)
+    trials: int = 0
+    error_over_bound: float = 0.0
+    repeats: bool | None = None
+    batch_invariant: bool | None = None
+    error_by_width: list[tuple[int, float, float]] = field(default_factory=list)
+
+    def having(self, *outcomes: str) -> list[Finding]:
+        return [finding for finding in self.findings if finding.outcome in outcomes]
+
+    @property
+    def outcome(self) -> str:
+        return "disagrees" if self.having("fail") else "limited" if self.having("limited") else "agrees"
+
+    def passes(self, strict: bool) -> bool:
+        return self.outcome == "agrees" or (self.outcome == "limited" and not strict)
+
+
+def dump(
+    verdicts: Sequence[Verdict], layers: Sequence[str], strict: bool, environment: dict[str, Any]
+) -> str:
+    entries = [{"outcome": verdict.outcome, **asdict(verdict)} for verdict in verdicts]
+    passed = all(verdict.passes(strict) for verdict in verdicts)
+    head = {
+        "version": VERSION,
+        "passed": passed,
+        "strict": strict,
+        "environment": environment,
+        "layers": layers,
+    }
+    return json.dumps({**head, "verdicts": entries}, indent=1) + "\n"
+
+
+def load(path: Path) -> tuple[list[Verdict], list[str]]:
+    """The verdicts, and the order of layers that gives each its colour."""
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["version"] > VERSION:
+            raise UsageError(
+                f"{path} has format {stored['version']}, but this linearbench reads {VERSION}: upgrade it"
+            )
+        for entry in stored["verdicts"]:
+            del entry["outcome"]
+            entry["findings"] = [Finding(**finding) for finding in entry["findings"]]
+        return [Verdict(**entry) for entry in stored["verdicts"]], stored["layers"]
+    except UsageError:
+        raise
+    except (ValueError, LookupError, TypeError) as error:
+        raise UsageError(f"{path} is damaged ({one_line(error)})") from error

@@ -1,0 +1,113 @@
+"""Import what a SPEC names."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from linearbench.errors import UsageError, one_line
+from linearbench.layers import FORMULATIONS
+from linearbench.subjects import specs
+
+
+def load(spec: str) -> Callable[..., Any]:
+    source, attribute = specs.split(spec)
+    if not source and attribute in FORMULATIONS:
+        return FORMULATIONS[attribute]
+    if not source or not attribute or specs.is_file(attribute):
+        keys = ", ".join(FORMULATIONS)
+        raise UsageError(
+            f"unknown layer {spec!r}: give one of {keys}, or file.py:Name, or package.module:Name"
+        )
+    module = _import(source)
+    try:
+        found: Any = reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        own = [
+            k
+            for k, v in vars(module).items()
+            if callable(v) and getattr(v, "__module__", "") == module.__name__
+        ]
+        raise UsageError(f"{source} has no {attribute}; it defines {', '.join(own) or 'nothing'}") from None
+    if not callable(found):
+        raise UsageError(f"{spec} is a {type(found).__name__}, not a class or a factory")
+    return found
+
+
+def source_digest(spec: str) -> str | None:
+    """Tells whether a user's file has changed between the two halves of a resumed run."""
+    source, _ = specs.split(spec)
+    path = Path(source).expanduser()
+    return (
+        hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+        if specs.is_file(source) and path.is_file()
+        else None
+    )
+
+
+def _import(source: str) -> ModuleType:
+    path = Path(source).expanduser().resolve()
+    if specs.is_file(source) and not path.is_file():
+        raise UsageError(f"there is no file {source}")
+    arguments, sys.argv = sys.argv, sys.argv[:1]  # a script may parse them as it loads
+    try:
+        if specs.is_file(source):
+            return _import_file(path)
+        _search(Path.cwd())
+        return importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"cannot import {source}: {one_line(error)}") from error
+    finally:
+        sys.argv = arguments
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Under a name of its own, so that it can be called `layers.py`, or the same as another file."""
+    root = path.parent
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root = root.parent
+    _search(Path.cwd(), root, path.parent)
+    package = ".".join(path.parent.relative_to(root).parts)
+    name = f"{package}._{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}".lstrip(".")
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None:
+        raise ImportError("not a .py file")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    _forget_namesakes(path.parent)
+    try:
+        # Not the loader's cached bytecode, which misses an edit made within the same second.
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+_searched: list[Path] = []
+
+
+def _search(*folders: Path) -> None:
+    """The folders stay on the path, since a layer may import its neighbours when it is called."""
+    for folder in folders:
+        if folder in _searched and str(folder) in sys.path:
+            sys.path.remove(str(folder))
+        if str(folder) not in sys.path:
+            sys.path.insert(0, str(folder))
+            _searched.append(folder)
+
+
+def _forget_namesakes(folder: Path) -> None:
+    """old/my.py and new/my.py must each get their own `helpers.py`."""
+    for neighbour in folder.iterdir():
+        loaded = getattr(sys.modules.get(neighbour.stem), "__file__", None)
+        home = loaded and Path(loaded.removesuffix("__init__.py")).parent
+        if home and home != folder and home in _searched:
+            for name in [name for name in sys.modules if name.partition(".")[0] == neighbour.stem]:
+                del sys.modules[name]
