@@ -1,0 +1,14 @@
+"""The time of each case beside its reference's. The plugin repeats a test until its ratio is settled."""
+
+from pytest_benchmark.fixture import BenchmarkFixture
+
+from linearbench.benchmarks.bench import Bench
+from linearbench.benchmarks.plugin import require_figures
+from linearbench.results.case import Case
+
+
+def test_speed(benchmark: BenchmarkFixture, bench: Bench, case: Case) -> None:
+    bench.admit(case)
+    require_figures(bench.row(case))
+    bench.visit(case, lambda one_round, rounds: benchmark.pedantic(one_round, rounds=rounds))
+    require_figures(bench.row(case))

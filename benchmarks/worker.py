@@ -1,0 +1,27 @@
+"""The child process of `linearbench run`: pytest on our suites, clear of the user's configuration."""
+
+import io
+import os
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
+import pytest
+
+from linearbench.benchmarks.job import Activity, Job
+from linearbench.benchmarks.plugin import Run
+from linearbench.benchmarks.roster import Roster
+
+
+def work(send: Callable[[Activity | str], None], job: Job) -> None:
+    run, suite = Run(job, Roster(job, send), send), Path(__file__).parent
+    send(Activity("", None))
+    os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_ADDOPTS="", PYTEST_PLUGINS="")
+    arguments = [str(suite), "-c", str(suite / "pytest.ini"), "--confcutdir", str(suite), "--benchmark-quiet"]
+    arguments += ["-p", "pytest_benchmark.plugin", "-p", "no:faulthandler", "--assert=plain", "-qq"]
+    with redirect_stdout(log := io.StringIO()), redirect_stderr(log):
+        code = pytest.main(arguments, plugins=[run])
+    if run.error:
+        raise run.error
+    if code not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+        raise RuntimeError(log.getvalue())

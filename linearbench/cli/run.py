@@ -1,0 +1,37 @@
+import sys
+from argparse import Namespace
+
+from linearbench.benchmarks.job import Job
+from linearbench.benchmarks.supervisor import supervise
+from linearbench.cli.progress import progress
+from linearbench.cli.report import publish
+from linearbench.measure.options import Options, given
+from linearbench.report.summary import summary
+from linearbench.results import record as records
+from linearbench.results.folder import claimed
+
+
+def main(arguments: Namespace) -> int:
+    job = Job(Options(**given(arguments)), arguments.out, arguments.resume)
+    if job.resume:
+        stored = records.load(job.folder).options
+        job.options = job.options if given(arguments) else Options.from_stored(stored)
+    with claimed(job.folder):
+        try:
+            with progress() as bar:
+                for news in supervise(job, arguments.timeout):
+                    if isinstance(news, str):
+                        bar.say(news) if news else None
+                    elif news.case:
+                        bar.show(news.case.name, news.progress)
+        except KeyboardInterrupt:
+            if job.resume:
+                print(
+                    f"\nWhat was measured is kept in {job.folder}: --resume finishes the run.",
+                    file=sys.stderr,
+                )
+            raise
+        record = records.load(job.folder)
+        print(summary(record), end="\n\n")
+        publish([record], job.folder)
+    return 1 if record.failed else 0

@@ -1,0 +1,52 @@
+"""`report.html`, `report.md`, the plots and `results.csv`."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from linearbench.report.content import Table, describe, environments
+from linearbench.report.text import escape, markdown_table
+from linearbench.results.record import Record
+from linearbench.results.table import write_results
+
+
+def write_report(records: Sequence[Record], folder: Path) -> list[Path]:
+    """Several runs stand side by side, and are never pooled. Returns the plots, then the rest."""
+    folder.mkdir(parents=True, exist_ok=True)
+    order = list(dict.fromkeys(layer for record in records for layer in record.layers))
+    names = [record.folder.resolve().name for record in records]
+    labels = [name if names.count(name) == 1 else f"{name} ({i})" for i, name in enumerate(names, 1)]
+    places = (
+        [folder / "plots"]
+        if len(records) == 1
+        else [folder / "plots" / str(i + 1) for i in range(len(records))]
+    )
+    runs = [describe(*run, order) for run in zip(records, labels, places, strict=True)]
+
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=jinja2.select_autoescape(["html.jinja"]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters.update(text=escape, table=_markdown, embedded=_embedded)
+    templates.filters["link"] = lambda path: path.relative_to(folder).as_posix()
+    written = [plot.path for run in runs for plot in run.plots]
+    for name in ("report.html", "report.md"):
+        page = templates.get_template(f"{name}.jinja").render(runs=runs, environments=environments(runs))
+        (folder / name).write_text(page, encoding="utf-8")
+        written.append(folder / name)
+    return written + ([write_results(records[0], folder)] if len(records) == 1 else [])
+
+
+def _markdown(table: Table) -> str:
+    caption = f"**{escape(table.caption)}**\n\n" if table.caption else ""
+    return caption + markdown_table(table.header, [[cell.text for cell in row] for row in table.rows])
+
+
+def _embedded(png: Path) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(png.with_suffix(".svg").read_bytes()).decode()

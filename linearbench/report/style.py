@@ -1,0 +1,93 @@
+"""The look that all plots share."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib import ticker
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+# Okabe and Ito's colour-blind-safe set without its yellow, then darker ones for users' layers.
+_COLOURS = (
+    "#000000",
+    "#D55E00",
+    "#0072B2",
+    "#56B4E9",
+    "#009E73",
+    "#CC79A7",
+    "#E69F00",
+    "#332288",
+    "#999933",
+    "#777777",
+)
+_MARKERS = "os^vDP*p<h>"
+_RC: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#e3e3e3",
+    "grid.linewidth": 0.6,
+    "legend.frameon": False,
+    "lines.linewidth": 1.3,
+    "lines.markersize": 4.5,
+    "savefig.dpi": 200,
+    "svg.hashsalt": "linearbench",  # the same record gives the same file
+    "text.parse_math": False,  # a $ in a layer's name is text
+}
+
+
+def look(layer: str, order: Sequence[str]) -> dict[str, Any]:
+    position = order.index(layer)
+    marker = _MARKERS[position % len(_MARKERS)]
+    return {
+        "color": _COLOURS[position % len(_COLOURS)],
+        "marker": marker,
+        "markersize": 7 if marker == "*" else 4.5,
+    }
+
+
+def handles(layers: Iterable[str], order: Sequence[str]) -> list[Line2D]:
+    return [Line2D([], [], label=layer, **look(layer, order)) for layer in layers]
+
+
+@contextmanager
+def figure(path: Path, size: tuple[float, float]) -> Iterator[Figure]:
+    """Draw inside this block; the figure is then saved as `path` and as an SVG beside it."""
+    with matplotlib.rc_context(matplotlib.rcParamsDefault | _RC | {"backend": "agg"}):
+        drawing = Figure(size, layout="constrained")
+        yield drawing
+        path.parent.mkdir(parents=True, exist_ok=True)
+        drawing.savefig(path.with_suffix(".png"))
+        drawing.set_layout_engine("none")
+        drawing.savefig(path.with_suffix(".svg"), metadata={"Date": None})
+
+
+def legend(drawing: Figure, entries: list[Line2D]) -> None:
+    labels = [str(entry.get_label()) for entry in entries]
+    fitting = max(1, int(drawing.get_figwidth() / (0.55 + 0.062 * sum(map(len, labels)) / len(labels))))
+    rows = -(-len(entries) // fitting)
+    drawing.legend(
+        entries, labels, loc="outside lower center", ncols=-(-len(entries) // rows), columnspacing=1.3
+    )
+
+
+def log_ticks(axis: Axis, unit: Callable[[float], str]) -> None:
+    """Label a log axis in real units, at 1-2-5 if it spans too little for decades alone."""
+    low, high = axis.get_view_interval()
+    steps = (1,) if high / low > 300 else (1, 2, 5) if high / low > 6 else (1, 1.5, 2, 3, 5, 7)
+    axis.set_major_locator(ticker.LogLocator(subs=steps, numticks=15))
+    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: unit(value)))
+    axis.set_minor_locator(ticker.NullLocator())
+
+
+def count_ticks(axis: Axis, counts: Iterable[int]) -> None:
+    shown = sorted(set(counts))
+    shown = shown[:: -(-len(shown) // 7)]
+    axis.set_ticks(shown, [str(count) if count < 10**5 else f"{count:.3g}" for count in shown])
+    axis.set_minor_locator(ticker.NullLocator())

@@ -1,0 +1,1 @@
+"""The reference CNN, its data and its training loop."""

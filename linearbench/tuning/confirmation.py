@@ -1,0 +1,136 @@
+"""Try a plan on the whole model: does it agree with the stock model, and is it faster?"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from linearbench.agreement.oracles import relative_bound
+from linearbench.layers.replace import call, replace_linears, state_restored
+from linearbench.measure.clock import Stopwatch, paired_visits
+from linearbench.measure.steps import Step
+from linearbench.results import statistics
+from linearbench.results.statistics import Ratio
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    stock_s: float
+    ratio: Ratio  # the tuned model's time over the stock model's
+    difference: float | None  # between outputs, over their largest value; None if they are all zero
+    allowed: float  # how far rounding within each layer's bound moves them
+
+    @property
+    def agrees(self) -> bool:
+        return self.difference is None or self.difference <= self.allowed
+
+    @property
+    def objection(self) -> str | None:
+        if not self.agrees:
+            return "the whole model's outputs did not agree"
+        return None if self.ratio.high < 1 else "the whole model was not clearly faster"
+
+
+@contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """For inference, eval mode. For training, the modes as they are, unless all are eval."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        if not (training and any(modes.values())):
+            model.train(training)
+        with state_restored(model):
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def confirm(
+    model: nn.Module, plan: Mapping[str, str], stock: Mapping[str, str], example_input: Any, training: bool
+) -> Confirmation:
+    def outputs() -> list[Tensor]:
+        with state_restored(model), torch.set_grad_enabled(training):  # the same dropout each time
+            return [tensor.detach().double() for tensor in _tensors(call(model, example_input))]
+
+    switch = partial(replace_linears, model)
+    with in_mode(model, training), ExitStack() as undo:
+        undo.callback(switch, stock)
+        expected = outputs()
+        with ExitStack() as hooks:
+            for name in plan:
+                hooks.enter_context(model.get_submodule(name).register_forward_hook(_worst_rounding))
+            allowed = _distance(outputs(), expected)
+        switch(plan)
+        difference = _distance(outputs(), expected)
+        tuned, original = (
+            model_step(model, example_input, training, partial(switch, keys)) for keys in (plan, stock)
+        )
+        ratio, stock_s = paired_ratio(tuned, original)
+    return Confirmation(stock_s, ratio, difference, allowed or 0.0)
+
+
+def compiled_ratio(model: nn.Module, example_input: Any, training: bool) -> Ratio:
+    """The time of `torch.compile(model)` over the model's own."""
+    with in_mode(model, training):
+        compiled = model_step(model, example_input, training, through=torch.compile(model))
+        with torch.set_grad_enabled(training):
+            Stopwatch(compiled).call()
+        return paired_ratio(compiled, model_step(model, example_input, training))[0]
+
+
+def model_step(
+    model: nn.Module,
+    example_input: Any,
+    training: bool,
+    prepare: Callable[[], Any] = lambda: None,
+    through: Any = None,
+) -> Step:
+    learnt = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    def run(_: Any) -> Any:
+        result = call(through or model, example_input)
+        if not training:
+            return result
+        loss = torch.stack([tensor.float().square().mean() for tensor in _tensors(result)]).sum()
+        return torch.autograd.grad(loss, learnt, allow_unused=True)
+
+    return Step(run, prepare, str(next(model.parameters()).device), training)
+
+
+def paired_ratio(step: Step, stock: Step) -> tuple[Ratio, float]:
+    """Also gives the stock step's time."""
+    with torch.set_grad_enabled(stock.needs_grad):
+        budget_s = min(20, max(0.5, 30 * Stopwatch(stock).call()))
+    visits = paired_visits(lambda: (step, stock), budget_s)
+    return statistics.ratio(visits), statistics.times([(b, a) for a, b in visits])[1]
+
+
+def _worst_rounding(module: Any, inputs: Any, output: Tensor) -> Tensor:
+    noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
+    return (
+        output
+        + noise * relative_bound(module.in_features, output.dtype) * output.float().square().mean().sqrt()
+    )
+
+
+def _distance(actual: list[Tensor], expected: list[Tensor]) -> float | None:
+    """None where the comparison is no evidence: any layer would give all zeros there."""
+    distances = []
+    for found, wanted in zip(actual, expected, strict=True):
+        if largest := wanted.nan_to_num(0, 0, 0).abs().max().item():
+            same = (found == wanted) | (found.isnan() & wanted.isnan())
+            distances.append(
+                (found - wanted).masked_fill(same, 0).nan_to_num(torch.inf).abs().max().item() / largest
+            )
+    return max(distances, default=None)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value] if value.is_floating_point() and value.numel() else []
+    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return [tensor for part in parts for tensor in _tensors(part)]

@@ -1,0 +1,113 @@
+"""Find the shapes that a model's Linear layers really see, and choose a formulation for each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from linearbench.errors import UsageError
+from linearbench.layers import FORMULATIONS
+from linearbench.layers.replace import linear_inputs, linears, why_irreplaceable
+from linearbench.tuning.confirmation import Confirmation, confirm, in_mode
+from linearbench.tuning.sites import Site, Timing, race
+
+_MINIMUM_GAIN = 0.05
+
+
+class Plan(dict[str, str]):
+    """{module name: key}, for `replace_linears` or `json.dump`. The evidence is in `report`."""
+
+    report: "Report"
+
+
+@dataclass
+class Report:
+    sites: dict[str, list[Site]]  # of the layers that could be replaced
+    left_alone: dict[str, str]  # with the reason
+    timings: dict[tuple[Site, str], dict[str, Timing]] = field(default_factory=dict)  # by site and stock key
+    saved_s: float = 0.0  # predicted for one pass
+    confirmation: Confirmation | None = None
+
+
+def tune(
+    model: nn.Module,
+    example_input: Any,
+    *,
+    training: bool = False,
+    formulations: Sequence[str] = (),
+    progress: Callable[[str, float], None] = lambda what, share: None,
+) -> Plan:
+    """The plan that makes a model fastest on this machine. The model itself is left as it was.
+
+    `example_input` is a tensor, a tuple of arguments or a dict of keyword arguments. A layer is in
+    the plan only if its gain is outside the noise, and the plan is empty unless the whole model
+    then agrees with the stock one and is faster.
+    """
+    if unknown := [key for key in formulations if key not in FORMULATIONS]:
+        raise UsageError(f"unknown formulation {unknown[0]!r}: choose from {', '.join(FORMULATIONS)}")
+    plan, keys = Plan(), {cls: key for key, cls in FORMULATIONS.items()}
+    with in_mode(model, training):
+        plan.report = report = _survey(model, example_input, training)
+    stock = {name: keys[type(module)] for name, module in linears(model).items() if name in report.sites}
+    candidates = formulations or list(FORMULATIONS)
+    races = {(site, stock[name]): None for name in stock for site in report.sites[name]}
+    model_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    for done, (site, key) in enumerate(races):
+        progress(str(site.shape), 0.7 * done / len(races))
+        report.timings[site, key] = race(site, key, candidates, model_bytes)
+
+    for name, sites in report.sites.items():
+        gains = {
+            key: _gain([report.timings[site, stock[name]].get(key) for site in sites]) for key in candidates
+        }
+        best = max(gains, key=lambda key: gains[key])
+        if gains[best] > 0:
+            plan[name], report.saved_s = best, report.saved_s + gains[best]
+        else:
+            report.left_alone[name] = "no formulation is clearly faster"
+    if plan:
+        progress("the whole model", 0.7)
+        report.confirmation = confirm(model, plan, stock, example_input, training)
+        if objection := report.confirmation.objection:
+            report.left_alone.update(dict.fromkeys(plan, objection))
+            plan.clear()
+    return plan
+
+
+def _survey(model: nn.Module, example_input: Any, training: bool) -> Report:
+    report, modules = Report({}, {}), linears(model)
+    for name, inputs in linear_inputs(model, example_input, grad=training).items():
+        module = modules[name]
+        if not any(x.numel() for x in inputs):
+            report.left_alone[name] = "its forward never runs"
+        elif reason := why_irreplaceable(module):
+            report.left_alone[name] = reason
+        else:
+            weight, device = module.weight, str(module.weight.device).removesuffix(":0")
+            autocast = torch.is_autocast_enabled(weight.device.type) and weight.dtype != torch.float64
+            dtype = torch.get_autocast_dtype(weight.device.type) if autocast else weight.dtype
+            fixed = len(weight), module.bias is not None, device, dtype
+            report.sites[name] = [
+                Site(
+                    tuple(x.shape),
+                    x.stride(),
+                    *fixed,
+                    (training and x.requires_grad, training and weight.requires_grad),
+                )
+                for x in inputs
+                if x.numel()
+            ]
+    return report
+
+
+def _gain(timings: list[Timing | None]) -> float:
+    """Seconds saved over all of a layer's calls, or 0 unless the slow ends of the intervals still gain."""
+    known = [timing for timing in timings if timing]
+    if len(known) < len(timings):
+        return 0.0
+    stock = sum(timing.stock_s for timing in known)
+    if sum(timing.stock_s * timing.ratio.high for timing in known) > (1 - _MINIMUM_GAIN) * stock:
+        return 0.0
+    return sum(timing.stock_s * (1 - timing.ratio.value) for timing in known)

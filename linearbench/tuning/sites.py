@@ -1,0 +1,89 @@
+"""Time the formulations on one kind of call to a Linear."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from linearbench.agreement.at_shape import ShapeCheck
+from linearbench.agreement.examiner import Examiner
+from linearbench.agreement.judging import Mismatch
+from linearbench.agreement.oracles import LinearOracle
+from linearbench.agreement.probes import Shape
+from linearbench.measure import machine
+from linearbench.measure.clock import paired_visits
+from linearbench.measure.steps import Step, layer_step
+from linearbench.results import statistics
+from linearbench.results.statistics import Ratio
+from linearbench.subjects.subject import Layer, subject
+
+_BUDGET_S = 0.3  # for one formulation
+_LARGEST_BROADCAST = 1 << 18  # products; past this it only loses, by more and more, and can fill memory
+_COLD_BYTES = 128 << 20  # more than a processor's caches
+
+
+class Site(NamedTuple):
+    """One kind of call to a Linear."""
+
+    input_shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    out_features: int
+    bias: bool
+    device: str
+    dtype: torch.dtype
+    gradients: tuple[bool, bool]  # whether the input and the parameters need one
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(math.prod(self.input_shape[:-1]), self.input_shape[-1], self.out_features)
+
+
+class Timing(NamedTuple):
+    ratio: Ratio
+    stock_s: float  # one call of the layer as it is
+
+
+def race(site: Site, stock_key: str, keys: Sequence[str], model_bytes: int) -> dict[str, Timing]:
+    """Each formulation beside the stock one. A winner that fails the check on this shape is left out."""
+    shape, timings = site.shape, {}
+    keys = [
+        k for k in keys if k != stock_key and (k != "broadcast" or math.prod(shape) <= _LARGEST_BROADCAST)
+    ]
+    with torch.random.fork_rng([] if site.device == "cpu" else [site.device]), machine.settings(site.device):
+        extent = 1 + sum(
+            (size - 1) * stride for size, stride in zip(site.input_shape, site.strides, strict=True)
+        )
+        x = torch.randn(extent).to(site.device, site.dtype).as_strided(site.input_shape, site.strides)
+        grad = torch.randn(*site.input_shape[:-1], shape.out_features).to(x)
+        stock = subject(stock_key).build(*shape[1:], site.bias, site.device, site.dtype)
+        # In a large model a weight has left the caches before its next use, so copies take turns.
+        copies = min(64, min(model_bytes, _COLD_BYTES) // stock.weight.nbytes)
+        weights = itertools.cycle(
+            [stock.weight.data, *(stock.weight.data.clone() for _ in range(copies - 1))]
+        )
+
+        def step(layer: Layer) -> Step:
+            layer.module.requires_grad_(site.gradients[1])
+            plain = layer_step(
+                layer, x, grad, "forward_backward" if any(site.gradients) else "forward", site.gradients[0]
+            )
+            return replace(plain, prepare=lambda: setattr(layer.weight, "data", next(weights)))
+
+        check = None
+        for key in keys:
+            layer = subject(key).build(*shape[1:], site.bias, site.device, site.dtype)
+            visits = paired_visits(lambda: (step(layer), step(stock)), _BUDGET_S)  # noqa: B023
+            timing = Timing(statistics.ratio(visits), statistics.times([(b, a) for a, b in visits])[1])
+            if timing.ratio.high < 1:
+                exam = Examiner(subject(stock_key), LinearOracle(), site.bias, site.device, site.dtype, 0)
+                check = check or ShapeCheck(exam, shape, any(site.gradients))
+                layer.weight.data = torch.empty_like(layer.weight)
+                try:
+                    check.run(layer)
+                except Mismatch:
+                    continue
+            timings[key] = timing
+    return timings
