@@ -11,7 +11,7 @@ from linearbench.agreement.judging import Mismatch
 from linearbench.benchmarks.job import Activity, Job
 from linearbench.benchmarks.roster import Roster
 from linearbench.errors import one_line
-from linearbench.measure import machine, memory
+from linearbench.measure import allocator, machine, memory
 from linearbench.measure.ceiling import ceiling
 from linearbench.measure.clock import Pair, Stopwatch
 from linearbench.measure.environment import environment
@@ -33,6 +33,7 @@ class Bench:
         self._checked: dict[Case, tuple[float | None, str] | Mismatch] = {}
         self._call_s: dict[Case, float] = {}
         self._saved: dict[Case, int] = {}
+        self._last_visited: Case | None = None
         self.progress = 0.0
         facts = environment(job.options.seed, job.options.tf32) | {"layer_files": roster.sources or None}
         self.record, self.remark = job.open_record(cases, roster.names, facts)
@@ -55,6 +56,10 @@ class Bench:
 
     def is_open(self, case: Case) -> bool:
         return case in self._index and self.row(case).status == "pending"
+
+    def is_slow(self, case: Case) -> bool:
+        """Whether its visits should follow one another, since each would need a warm-up otherwise."""
+        return self._call_s.get(case, 0) > self._budget_s / 4
 
     def admit(self, case: Case) -> None:
         """Predict, check and weigh a case. Any of the three may end it."""
@@ -86,7 +91,8 @@ class Bench:
             layer, *others = self._roster.steps(case, *dict.fromkeys((case.layer, case.reference)))
             pair = Pair(layer, next(iter(others), None), len(row.visits), self._budget_s)
             known = [self._call_s.get(own) for own in (case, case._replace(layer=case.reference))]
-            with pair.warm(known) as rounds:
+            just_ran, self._last_visited = self._last_visited == case, case
+            with allocator.fresh_large_blocks(row.peak_bytes or 0), pair.warm(known, just_ran) as rounds:
                 repeat(pair.round, rounds)
             self._call_s[case] = min(pair.visit[0])
             self._note(case, visit=pair.visit, spent_s=round(row.spent_s + perf_counter() - start, 4))

@@ -107,6 +107,9 @@ def _run_setting(
         for case in filter(bench.is_open, cases):
             if item := tests[name].get(case):
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+                for _ in range(statistics.MOST_VISITS * (name == "test_speed" and bench.is_slow(case))):
+                    if bench.is_open(case):
+                        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
                 bench.progress += share / len(bench.record.rows)
             if error := session.config.stash[RUN].error:
                 raise error

@@ -58,7 +58,8 @@ class Roster:
         bias = self._bias[case.layer, case.reference]
         check = self._shape_check(case.setting, case.batch, case.needs_grad, bias)
         layer = self._build(case.layer, case.setting, bias)
-        layer.weight.data = torch.empty_like(layer.weight)  # the probes must not go into a shared buffer
+        for parameter in layer.parameters:  # the probes must not go into shared buffers
+            parameter.data = torch.empty_like(parameter)
         return check.run(layer)
 
     def steps(self, case: Case, *names: str) -> list[Step]:

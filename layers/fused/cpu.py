@@ -15,6 +15,7 @@ from llvmlite import ir
 from torch import Tensor
 
 from linearbench.layers.fused.cpu_kernel import (
+    COUNTER_STRIDE,
     Arguments,
     Kernel,
     build_reduce,
@@ -64,7 +65,7 @@ def run(
     if out.nbytes >= _OWN_MAPPING_BYTES:
         _use_huge_pages(out)
     pointers = [0 if t is None else t.data_ptr() for t in (a, b, c, bias, out, winners, scratch)]
-    _launch(code, threads, (0, 0, *pointers, *sizes), constants)
+    _launch(code, threads, (*pointers, *sizes), constants)
 
 
 @lru_cache(maxsize=1024)
@@ -104,7 +105,7 @@ def _transposed(matrix: Tensor) -> Tensor:
         a=matrix.data_ptr(), out=out.data_ptr(), rows=rows, columns=columns, task_rows=rows, task_columns=32
     )
     threads = max(1, min(torch.get_num_threads(), 2 * rows * columns // _WORK_PER_THREAD))
-    _launch(_compiled(build_transpose, matrix.itemsize), threads, arguments, ())
+    _launch(_compiled(build_transpose, matrix.itemsize), threads, arguments[3:], ())
     return out
 
 
@@ -123,7 +124,10 @@ def _compiled(build: Callable[[Any], ir.Module], kernel: Any) -> _Code:
 
 
 def _launch(code: _Code, threads: int, arguments: Sequence[int], constants: Sequence[float]) -> None:
-    packed = struct.pack(f"{len(arguments)}q{len(constants)}d", *arguments, *constants)
+    """`arguments` are those from `a` on."""
+    counters = (ctypes.c_int64 * (threads * COUNTER_STRIDE))()
+    head = 0, threads, ctypes.addressof(counters)
+    packed = struct.pack(f"{len(Arguments._fields)}q{len(constants)}d", *head, *arguments, *constants)
     shared = (ctypes.c_int64 * (len(packed) // 8)).from_buffer_copy(packed)
     if threads == 1:
         code.function(shared)

@@ -1,7 +1,7 @@
 """The CPU kernel: out[i, j] = reduce over k of f(a[i, k], b[k, j], c[i, j]).
 
-The forward pass and both gradients have this form. Threads take panels of columns from a shared
-counter. A panel of b is packed so that it stays in the L2 cache, and a tile of outputs stays in
+The forward pass and both gradients have this form. Threads share out panels of
+columns. A panel of b is packed so that it stays in the L2 cache, and a tile of outputs stays in
 vector registers while k runs.
 """
 
@@ -18,9 +18,12 @@ from linearbench.layers.fused.vectors import INT, INT32, Emitter, Index, Value, 
 # The int64 slots that a kernel is called with; the op's constants follow them as doubles.
 Arguments = namedtuple(
     "Arguments",
-    "next_task next_thread a b c bias out winners scratch rows columns depth "
+    "thread threads counters a b c bias out winners scratch rows columns depth "
     "task_rows task_columns block_depth",
 )
+
+
+COUNTER_STRIDE = 16  # int64s, so that each thread's counter has a cache line to itself
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def build_reduce(kernel: Kernel) -> ir.Module:
     e = Emitter("kernel", kernel.itemsize)
     p = _arguments(e)
     width, (tile_rows, tile_vectors) = kernel.panel_width, kernel.tile
-    panel = p.scratch + _take(e, "next_thread") * p.block_depth * (width * kernel.itemsize)
+    panel = p.scratch + p.thread * p.block_depth * (width * kernel.itemsize)
 
     with _blocks(e, p) as (first_row, last_row, first_column, last_column):  # noqa: SIM117
         with e.loop(first_column, last_column, width) as j, e.loop(0, p.depth, p.block_depth) as k:
@@ -120,23 +123,37 @@ def build_transpose(itemsize: int) -> ir.Module:
 
 
 def _arguments(e: Emitter) -> Arguments:
-    return Arguments(*(e.index(e.load(e.slot(i), typ=INT)) for i in range(len(Arguments._fields))))
+    shared = (e.index(e.load(e.slot(i), typ=INT)) for i in range(1, len(Arguments._fields)))
+    return Arguments(_take(e, e.slot(0)), *shared)  # threads number themselves as they arrive
 
 
-def _take(e: Emitter, counter: str) -> Index:
-    return e.index(e.atomic_rmw("add", e.slot(Arguments._fields.index(counter)), INT(1), "monotonic"))
+def _take(e: Emitter, counter: Value) -> Index:
+    return e.index(e.atomic_rmw("add", counter, INT(1), "monotonic"))
 
 
 @contextmanager
 def _blocks(e: Emitter, p: Arguments) -> Iterator[tuple[Index, Index, Index, Index]]:
-    """Take blocks of rows and columns from the shared counter until none is left."""
+    """Loop over blocks of rows and columns: this thread's own share, then what others have left.
+
+    A thread that gets the same share in each call finds it in its own cache, which is up to three
+    times as fast as drawing every block from one counter.
+    """
     across = (p.columns + p.task_columns - 1) // p.task_columns
     count = across * ((p.rows + p.task_rows - 1) // p.task_rows)
-    task = e.variable(_take(e, "next_task").value)
-    with e.repeat(lambda: e.index(e.load(task)) < count):
-        i, j = e.index(e.load(task)) // across * p.task_rows, e.index(e.load(task)) % across * p.task_columns
-        yield i, (i + p.task_rows).at_most(p.rows), j, (j + p.task_columns).at_most(p.columns)
-        e.store(_take(e, "next_task").value, task)
+    with e.loop(p.thread, p.thread + p.threads) as turn:
+        owner = turn % p.threads
+        counter = e.address(p.counters, owner * COUNTER_STRIDE, INT)
+        first, end = count * owner // p.threads, count * (owner + 1) // p.threads
+        task = e.variable(first.value)
+
+        def takes_one() -> Value:
+            e.store((first + _take(e, counter)).value, task)
+            return e.index(e.load(task)) < end
+
+        with e.repeat(takes_one):
+            number = e.index(e.load(task))
+            i, j = number // across * p.task_rows, number % across * p.task_columns
+            yield i, (i + p.task_rows).at_most(p.rows), j, (j + p.task_columns).at_most(p.columns)
 
 
 def _row_tiles(e: Emitter, start: Index, stop: Index, tallest: int) -> Iterator[tuple[Index, int]]:

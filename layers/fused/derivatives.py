@@ -1,5 +1,6 @@
 """Autograd, forward-mode and vmap rules. A derivative of a sum of terms is a sum of terms."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -69,6 +70,10 @@ class Reduce(torch.autograd.Function):
         if args[-1] == "sum":
             return (y.unflatten(0, x.shape[:2]), winners), (0, None)
         return (y.unflatten(0, x.shape[:2]), winners.unflatten(0, x.shape[:2])), (0, 0)
+
+
+# `apply` would work this out again on each call, which is a tenth of a small one.
+Reduce.forward.__signature__ = inspect.signature(Reduce.forward)  # type: ignore[attr-defined]
 
 
 class Sum(torch.autograd.Function):

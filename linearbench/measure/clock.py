@@ -13,8 +13,8 @@ from linearbench.results import statistics
 from linearbench.results.record import Visit
 
 _BLOCK_S = 0.001
-_SHORT_CALL_S = 0.001  # a shorter call is thrown off by the caches that the other side left
-_LONG_CALL_S = 0.02  # a longer one needs no warming after its first
+_SHORT_CALL_S = 0.0004  # a shorter call is thrown off by the caches that the other side left
+_LONG_CALL_S = 0.02  # a longer one is warm if nothing else has run since its last visit
 
 
 class Stopwatch:
@@ -35,17 +35,11 @@ class Stopwatch:
             torch.cuda.synchronize(step.device)
         return perf_counter() - start
 
-    def warm_up(self, known_s: float | None) -> float:
-        """Size the blocks, and return the wall time of one, set-up included."""
+    def warm_up(self, known_s: float | None, just_ran: bool) -> float:
+        """Returns the time of a call."""
         if known_s is not None and known_s > _LONG_CALL_S:
-            return known_s
-        self.call()
-        start = perf_counter()
-        if known_s is None or known_s < _SHORT_CALL_S:
-            known_s = min(self.call(), known_s or 1e9)
-        wall = max(known_s, min(perf_counter() - start, 3 * known_s))
-        self.calls = max(3, round(_BLOCK_S / wall)) if known_s < _SHORT_CALL_S else 1
-        return self.calls * wall
+            return known_s if just_ran else min(known_s, self.call())
+        return min(self.call(), self.call() if known_s is None or known_s < _SHORT_CALL_S else known_s)
 
     def block(self) -> None:
         self.blocks.append(float(f"{median([self.call() for _ in range(self.calls)]):.5g}"))
@@ -60,13 +54,19 @@ class Pair:
         self._earlier_visits, self._budget_s = earlier_visits, budget_s
 
     @contextmanager
-    def warm(self, known_s: Sequence[float | None]) -> Iterator[int]:
+    def warm(self, known_s: Sequence[float | None], just_ran: bool) -> Iterator[int]:
         """Yields how many rounds fit in a visit. `known_s` is each side's call, if it has run before."""
         collecting = gc.isenabled()
         gc.disable()
         try:
             with torch.set_grad_enabled(self._layer.step.needs_grad):
-                round_s = sum(watch.warm_up(s) for watch, s in zip(self._watches, known_s, strict=False))
+                calls_s = [w.warm_up(s, just_ran) for w, s in zip(self._watches, known_s, strict=False)]
+                round_s = 0.0
+                for watch, call_s in zip(self._watches, calls_s, strict=True):
+                    # The median of three leaves out a first call that found the caches cold.
+                    is_short = call_s < max(_SHORT_CALL_S, max(calls_s) / 8)
+                    watch.calls = max(3, round(_BLOCK_S / call_s)) if is_short else 1
+                    round_s += watch.calls * call_s
                 yield max(1, round(self._budget_s / statistics.MOST_VISITS / round_s))
         finally:
             if collecting:
@@ -89,7 +89,9 @@ def paired_visits(steps: Callable[[], tuple[Step, Step]], budget_s: float) -> li
     start = perf_counter()
     while not statistics.is_settled(visits, perf_counter() - start, budget_s):
         pair = Pair(*steps(), len(visits), budget_s)
-        with pair.warm([min(side) for side in visits[-1]] if visits else [None, None]) as rounds:
+        with pair.warm(
+            [min(side) for side in visits[-1]] if visits else [None, None], bool(visits)
+        ) as rounds:
             for _ in range(rounds):
                 pair.round()
         visits.append(pair.visit)

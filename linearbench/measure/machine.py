@@ -1,10 +1,8 @@
 """Devices, cores and free memory, a container's limits included; and torch's settings for a case."""
 
-import ctypes
 import importlib
 import math
 import os
-import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +11,7 @@ import psutil
 import torch
 
 from linearbench.errors import UsageError
+from linearbench.measure import allocator
 
 _MEMORY_FILES = (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes"))
 
@@ -89,14 +88,10 @@ def settings(device: str, threads: int | None = None, tf32: bool = False) -> Ite
 def steady_state() -> Iterator[None]:
     """Keep a case's figure from depending on what ran before it. Only for a process of our own.
 
-    glibc's malloc raises its threshold for mapping fresh pages, up to 32 MB, as it sees large blocks
-    freed, so it is put there at once; it has no call to undo that. torch.compile goes over to dynamic
-    shapes at its second shape and to eager mode at its ninth, so it compiles each shape afresh.
+    torch.compile goes over to dynamic shapes at its second shape and to eager mode at its ninth,
+    so it is made to compile each shape afresh.
     """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+    allocator.settle()
     limits = {"recompile_limit": 10**4, "accumulated_recompile_limit": 10**5}
     with importlib.import_module("torch._dynamo").config.patch(automatic_dynamic_shapes=False, **limits):
         yield

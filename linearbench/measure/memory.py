@@ -1,9 +1,7 @@
 """Exact memory figures, and the back end that ran, from one profiled call."""
 
-import ctypes
 import json
 import os
-import platform
 import sys
 import tempfile
 import tracemalloc
@@ -19,6 +17,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from linearbench.measure.allocator import glibc
 from linearbench.measure.steps import Step
 
 _PYTHON_OBJECTS = 64 << 10  # what a call may hold in Python objects without that being data
@@ -125,10 +124,10 @@ def _resident_meter() -> Iterator[Callable[[], int]]:
     def high_water() -> int:
         return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
-    if platform.libc_ver()[0] != "glibc" or not os.access(reset := Path("/proc/self/clear_refs"), os.W_OK):
+    if not glibc() or not os.access(reset := Path("/proc/self/clear_refs"), os.W_OK):
         yield lambda: 0
         return
-    ctypes.CDLL(None).malloc_trim(0)  # or a reused block would not show
+    glibc().malloc_trim(0)  # or a reused block would not show
     reset.write_text("5")
     before = high_water()
     yield lambda: high_water() - before

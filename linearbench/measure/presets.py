@@ -8,7 +8,7 @@ class Sweep:
     """Every combination of these values is a case."""
 
     shapes: tuple[tuple[int, int], ...] = ((576, 1024),)
-    batch_sizes: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+    batch_sizes: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
     modes: tuple[str, ...] = MODES
     dtypes: tuple[str, ...] = ("float32",)
     threads: tuple[int, ...] = ()  # empty: all cores

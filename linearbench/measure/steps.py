@@ -35,15 +35,16 @@ def layer_step(layer: Layer, x: Tensor, grad: Tensor, mode: str, input_grad: boo
 
 
 def share_weights(weight: Tensor, bias: Tensor | None, *layers: Layer) -> None:
-    """Put one fresh copy of the weight under every layer whose layout allows it.
+    """Put one fresh copy of the parameters under every layer whose layout allows it.
 
     Where a buffer happens to lie in the caches is worth several percent. Sharing it gives both
     sides of a pair the same luck, and a fresh copy for each visit puts that luck in the interval.
     """
     fresh = weight.clone() if weight.nbytes < 32 << 20 else weight
+    fresh_bias = None if bias is None else bias.clone()
     for layer in layers:
         stored = layer.stored(fresh)
         same = stored.stride() == layer.weight.stride()
         layer.weight.data = stored if same else torch.empty_like(layer.weight).copy_(stored)
-        if layer.bias is not None and bias is not None:
-            layer.bias.data.copy_(bias.view_as(layer.bias))
+        if layer.bias is not None and fresh_bias is not None:
+            layer.bias.data = fresh_bias.view_as(layer.bias)

@@ -87,7 +87,11 @@ def log_ticks(axis: Axis, unit: Callable[[float], str]) -> None:
 
 
 def count_ticks(axis: Axis, counts: Iterable[int]) -> None:
-    shown = sorted(set(counts))
-    shown = shown[:: -(-len(shown) // 7)]
+    """Label the measured counts, leaving out those that would run into each other."""
+    every = sorted(set(counts))
+    shown = every[:1]
+    for count in every[1:]:
+        if count / shown[-1] > (every[-1] / every[0]) ** 0.13:
+            shown.append(count)
     axis.set_ticks(shown, [str(count) if count < 10**5 else f"{count:.3g}" for count in shown])
     axis.set_minor_locator(ticker.NullLocator())

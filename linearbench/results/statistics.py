@@ -9,8 +9,8 @@ from scipy.special import stdtrit
 
 from linearbench.results.record import Visit
 
-FEWEST_VISITS, ENOUGH_VISITS, MOST_VISITS = 3, 8, 20
-TIGHT, NOISY = 0.01, 0.10  # half-widths of an interval
+FEWEST_VISITS, ENOUGH_VISITS, MOST_VISITS = 3, 12, 20
+TIGHT, NOISY = 0.0075, 0.10  # half-widths of an interval
 
 
 class Ratio(NamedTuple):

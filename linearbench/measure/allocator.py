@@ -1,0 +1,42 @@
+"""Keep glibc's malloc from carrying one case's history into the next. Elsewhere these do nothing."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+_LARGE = 32 << 20  # from here on a block is mapped afresh, and its pages are faulted in on each call
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@cache
+def glibc() -> Any:
+    if platform.libc_ver()[0] != "glibc":
+        return None
+    library = ctypes.CDLL(None)
+    library.malloc.restype, library.malloc_usable_size.restype = ctypes.c_void_p, ctypes.c_size_t
+    return library
+
+
+def settle() -> None:
+    """Go at once to the threshold that malloc creeps up to in a long program. There is no way back."""
+    if glibc():
+        glibc().mallopt(_M_MMAP_THRESHOLD, _LARGE)
+        glibc().mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+@contextmanager
+def fresh_large_blocks(peak_bytes: int) -> Iterator[None]:
+    """Plug the heap's large holes. A 75 MB tensor that falls into one runs six times as fast."""
+    plugs: list[ctypes.c_void_p] = []
+    try:
+        while glibc() and peak_bytes >= _LARGE and len(plugs) < 1000:
+            plugs.append(ctypes.c_void_p(glibc().malloc(_LARGE)))
+            if not 0 <= glibc().malloc_usable_size(plugs[-1]) - _LARGE < 1024:
+                break  # rounded up to a page, so it was mapped: no hole is left
+        yield
+    finally:
+        for plug in plugs:
+            glibc().free(plug)
