@@ -46,6 +46,10 @@ class Kernel:
         return (3 if reads_c else 6 if arithmetic == 1 and self.reduce == "sum" else 4), vectors
 
     @property
+    def ends_in_product(self) -> bool:
+        return self.steps[-1][0] == "mul"
+
+    @property
     def panel_width(self) -> int:
         return self.tile[1] * register_file()[0] // self.itemsize
 
@@ -218,6 +222,8 @@ def _tile(
                 if kernel.winners:
                     e.store(e.read(p.winners, offsets[r, v], masks[v], e.integers), winners[r, v])
 
+    # A 1 that the compiler cannot see through puts the additions on the multipliers, which are idle.
+    one = e.splat(e.sitofp(p.threads.at_most(1).value, e.scalar))
     with e.loop(0, depth) as step:
         b = [e.read(panel, step * kernel.panel_width + v * e.lanes) for v in range(vectors)]
         position = e.splat(e.trunc((k + step).value, INT32))
@@ -227,7 +233,12 @@ def _tile(
                 operands = [{"a": a, "b": b[v], "c": c[r, v]}[role] for role in kernel.roles]
                 value, total = e.evaluate(kernel.steps, operands, constants), e.load(totals[r, v])
                 if kernel.reduce == "sum":
-                    e.store(e.fadd(total, value, flags=["contract"]), totals[r, v])
+                    product = value if kernel.ends_in_product else e.fmul(value, one, flags=["contract"])
+                    e.store(e.fadd(total, product, flags=["contract"]), totals[r, v])
+                elif not kernel.winners:
+                    keeps = e.fcmp_ordered(">" if kernel.reduce == "max" else "<", total, value)
+                    is_number = e.fcmp_ordered("==", total, total)
+                    e.store(e.select(is_number, e.select(keeps, total, value), total), totals[r, v])
                 else:
                     # As torch.max: the first NaN wins, or else the first of the best.
                     beats = e.fcmp_unordered(">" if kernel.reduce == "max" else "<", value, total)

@@ -1,13 +1,14 @@
 """Autograd, forward-mode and vmap rules. A derivative of a sum of terms is a sum of terms."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from linearbench.layers.fused import operators, tiles  # noqa: F401  (registers the operators)
-from linearbench.layers.fused.program import WEIGHT, X, Y, evaluate
+from linearbench.layers.fused.program import WEIGHT, X, Y, evaluate, reads
 from linearbench.layers.fused.tracing import NAMED_OPS, Term, trace
 
 
@@ -34,9 +35,10 @@ class Reduce(torch.autograd.Function):
         if grad is None:
             return tuple(results)
         grad = grad.contiguous()
+        summed = _summer(x, weight, grad)
         for index, axes in enumerate((X, WEIGHT)):
             if ctx.needs_input_grad[index] and ctx.reduce == "sum":
-                results[index] = _summed(ctx.term.partial(index, Y), axes, x, weight, grad)
+                results[index] = summed(ctx.term.partial(index, Y), axes, x, weight, grad)
             elif ctx.needs_input_grad[index]:
                 results[index] = _to_winners(ctx.term.partial(index, Y), index, x, weight, grad, winners)
         if ctx.needs_input_grad[2]:
@@ -96,7 +98,7 @@ class Sum(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         operands = (*ctx.saved_tensors, grads[0])
         results = [
-            _summed(ctx.term.partial(index, ctx.out_axes), axes, *operands) if needed else None
+            _summer(*operands)(ctx.term.partial(index, ctx.out_axes), axes, *operands) if needed else None
             for index, (axes, needed) in enumerate(zip(ctx.term.axes, ctx.needs_input_grad[2:], strict=True))
         ]
         return None, None, *results
@@ -120,9 +122,10 @@ def is_plain(tensor: Tensor) -> bool:
     return unwrapped is tensor and torch.autograd.forward_ad.unpack_dual(tensor).tangent is None
 
 
-def _summed(term: Term, out_axes: str, *operands: Tensor) -> Tensor:
+def _summer(*operands: Tensor) -> Callable[..., Tensor]:
+    """`Sum`, without autograd's overhead if nothing will differentiate the result."""
     followed = torch.is_grad_enabled() or not all(map(is_plain, operands))
-    return (Sum.apply if followed else Sum.forward)(term, out_axes, *operands)
+    return Sum.apply if followed else Sum.forward
 
 
 def _samples(info: Any, in_dims: tuple[int | None, ...], args: tuple[Any, ...]) -> list[list[Any]]:
@@ -145,7 +148,8 @@ def _to_winners(term: Term, index: int, x: Tensor, weight: Tensor, grad: Tensor,
     for start in range(0, len(weight), step):
         count = min(step, len(weight) - start)
         where = winners.narrow(1, start, count).long()
-        picked = _pick(x, X, where), _pick(weight.narrow(0, start, count), WEIGHT, where)
+        parts = enumerate(((x, X), (weight.narrow(0, start, count), WEIGHT)))
+        picked = [_pick(*part, where) if reads(term.program, position) else zero for position, part in parts]
         values = evaluate(term.program, (*picked, grad.narrow(1, start, count))).expand(where.shape)
         if index == 0:
             out.scatter_add_(1, where, values)

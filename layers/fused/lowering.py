@@ -55,8 +55,13 @@ class _Value:
 
 
 def _extreme(comparison: str) -> Callable[..., _Value]:
-    """maximum or minimum; a NaN on either side wins."""
-    return lambda a, b: a.apply(comparison, b).logical("or", a.apply("ne", a)).where(a, b)
+    """maximum or minimum; a NaN on either side wins. One instruction if `b` is a constant."""
+
+    def extreme(a: _Value, other: Any) -> _Value:
+        b = a.number(other)
+        return b.apply("ne", b).where(b, b.apply(comparison, a).where(b, a))
+
+    return extreme
 
 
 _maximum, _minimum = _extreme("gt"), _extreme("lt")
@@ -79,10 +84,14 @@ def _power(a: _Value, exponent: Any) -> _Value:
     raise NotImplementedError("pow with this exponent")
 
 
+def _scaled(a: _Value, alpha: Any) -> _Value:
+    return a if alpha == 1 else a * alpha
+
+
 def _add(a: _Value, b: Any, alpha: Any = 1) -> _Value:
     if a.is_truth and getattr(b, "is_truth", False):
         return a.logical("or", b)
-    return a + a.number(b) * alpha
+    return a + _scaled(a.number(b), alpha)
 
 
 def _divide(a: _Value, b: Any, rounding_mode: str | None = None) -> _Value:
@@ -100,8 +109,8 @@ _RULES: dict[str, Callable[..., _Value]] = {
     "sign": _mapped("sign"),
     "sgn": _mapped("sign"),
     "add": _add,
-    "sub": lambda a, b, alpha=1: a - a.number(b) * alpha,
-    "rsub": lambda a, b, alpha=1: a.number(b) - a * alpha,
+    "sub": lambda a, b, alpha=1: a - _scaled(a.number(b), alpha),
+    "rsub": lambda a, b, alpha=1: a.number(b) - _scaled(a, alpha),
     "div": _divide,
     "reciprocal": lambda a: _power(a, -1),
     "rsqrt": lambda a: _power(a, -0.5),

@@ -28,6 +28,10 @@ def nodes(text: str) -> list[tuple[str, list[Any], dict[str, Any]]]:
     return json.loads(text)
 
 
+def reads(program: Program, position: int) -> bool:
+    return any(name == "operand" and arguments == [position] for name, arguments, _ in nodes(program.text))
+
+
 def evaluate(program: Program, operands: Sequence[Tensor]) -> Tensor:
     """Run the program in plain torch, on operands that broadcast against each other."""
     values: list[Tensor] = []

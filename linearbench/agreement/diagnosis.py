@@ -101,6 +101,8 @@ def _faults(probe: Probe, name: str) -> Iterator[tuple[str, Probe]]:
             yield f"weights are rounded to {label}", replace(probe, weight=low.weight)
             yield f"incoming gradients are rounded to {label}", replace(probe, grad=low.grad)
             yield f"inputs and weights are rounded to {label}", replace(low, bias=probe.bias)
+    for power in range(-13, -1):
+        yield "small inputs are flushed to zero", replace(probe, x=probe.x * (probe.x.abs() > 10.0**power))
     yield "negative inputs are treated as zero", replace(probe, x=probe.x.relu())
     yield "the inputs' signs are lost", replace(probe, x=probe.x.abs())
     for first in range(outputs * width) if outputs * width <= 20 else ():

@@ -153,7 +153,10 @@ def _estimate(value: Tensor, move: Tensor, nudge: float, terms: int, probe: Prob
     if probe.exact and dtype.itemsize > 2 and torch.equal(value, value.round()):
         # Whole numbers, small enough to be summed exactly: the layer must come to the same one.
         tolerance = tolerance.minimum(0.25 + 4 * torch.finfo(dtype).eps * scale)
-    jumped = move > 1000 * nudge * (magnitude + magnitude.mean() + typical / nudge)
+    jumped = move > 1000 * nudge * (magnitude + magnitude.mean())
+    if probe.exact:
+        # Integers tie in crowds, and a nudge does not show every member of one.
+        jumped = jumped.any().expand_as(jumped)
     return Expected(
         value, (tolerance + 2 * move * (move > 30 * typical)).masked_fill(jumped, math.inf), scale
     )

@@ -67,6 +67,6 @@ PRESETS = {
             _race("user_op", "compiled_user_op"),
         ),
         budget=0.4,
-        max_call=4.0,
+        max_call=2.5,
     ),
 }

@@ -1,0 +1,58 @@
+import pytest
+
+from linearbench.results.comparison import compare
+
+CASE = ("fused", 1)
+
+
+@pytest.mark.parametrize(
+    ("new", "speed", "memory", "code"),
+    [
+        (1.05, "same", "same", 0),
+        (1.25, "slower", "same", 1),
+        (0.8, "faster", "same", 0),
+        ({"ratio": 1.25, "ratio_low": 0.9, "ratio_high": 1.7}, "inconclusive", "same", 0),
+        ({"ratio": 1.0, "time_s": 5.0}, "same", "same", 0),
+        ({"peak_bytes": 1_200_000}, "same", "more memory", 1),
+        ({"saved_bytes": 50_000}, "same", "more memory", 1),
+        ({"peak_bytes": 500_000}, "same", "less memory", 0),
+        ({"status": "wrong"}, "failing", "", 1),
+        ({"status": "out_of_memory"}, "failing", "", 1),
+        ({"status": "skipped_time"}, "missing", "", 1),
+        ({"status": "pending"}, "missing", "", 1),
+    ],
+)
+def test_verdicts(cli, stored, new, speed, memory, code):
+    (change,) = compare(stored("old", {CASE: 1.0}), stored("new", {CASE: new}), 0.1)
+    result = cli("compare", "old", "new")
+    assert (change.speed, change.memory, result.returncode) == (
+        speed,
+        memory,
+        code,
+    ) and speed in result.stdout
+
+
+def test_threshold(cli, stored):
+    stored("old", {CASE: 1.0}), stored("new", {CASE: 1.06}, torch="2.10.0")
+    assert [cli("compare", "old", "new", "--threshold", t).returncode for t in ("2.5%", "10 %", "10")] == [
+        1,
+        0,
+        0,
+    ]
+    assert "| torch | 2.9.0 | 2.10.0 |" in cli("compare", "old", "new").stdout
+
+
+def test_a_renamed_layer_is_missing_and_unlike_runs_are_refused(cli, stored):
+    stored("old", {("linear", 1): 1, CASE: 1}), stored("renamed", {("linear", 1): 1, ("Other", 1): 10})
+    assert cli("compare", "old", "renamed").returncode == 1
+    stored("unlike", {("fused", 2): 1})
+    result = cli("compare", "old", "unlike")
+    assert result.returncode == 2 and "share no case: they differ in batch" in result.stderr
+
+
+def test_it_fits_a_pull_request_comment(cli, stored):
+    name = "@everyone|<b>" * 30
+    for folder, ratio in ("old", 1), ("new", 2):
+        stored(folder, {(name, batch): ratio if batch % 2 else 1 for batch in range(1, 400)})
+    text = cli("compare", "old", "new").stdout
+    assert len(text) < 65_536 and "200 regressions" in text and "<b>" not in text and " @" not in text

@@ -1,0 +1,376 @@
+import functools
+import math
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import func
+from torch.nn import functional
+from torch.testing import assert_close
+
+from linearbench.layers import BroadcastReduce, FusedLinear, broadcast_reduce, execution_path
+from linearbench.measure.memory import usage
+from linearbench.measure.steps import step
+
+PLAIN = {
+    "product": lambda x, w: x * w,
+    "l1": lambda x, w: (x - w).abs(),
+    "sqdist": lambda x, w: (x - w) ** 2,
+    "add": lambda x, w: x + w,
+}
+IN_KERNELS = {
+    "gaussian": lambda x, w: (-0.3 * (x - w) ** 2).exp(),
+    "extremes": lambda x, w: torch.maximum(x, w) - torch.minimum(x, 2 * w).clamp(-0.7, 0.9),
+    "branches": lambda x, w: torch.where((x > w) & ~(w < -1), 1 - x, w / 3) + (x >= 0.2) * w,
+    "roots": lambda x, w: (x * x + w * w + 0.1).sqrt() + (1.5 + w * w).rsqrt() / (2 + x.abs()),
+    "activations": lambda x, w: (x * w).sigmoid() + functional.leaky_relu(x - w, 0.2) + (x + w).relu_(),
+    "straight through": lambda x, w: x * (w + (w.sign() - w).detach()),
+}
+IN_TILES = {"sine": lambda x, w: torch.sin(x * w), "softplus": lambda x, w: functional.softplus(x - w)}
+
+
+def plain(x, weight, op, reduce="sum"):
+    values = PLAIN.get(op, op)(x.unsqueeze(-2), weight)
+    return values.sum(-1) if reduce == "sum" else getattr(values, reduce)(-1).values
+
+
+def results(function, x, weight, *args):
+    x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
+    y = function(x, weight, *args)
+    grad = (torch.arange(y.numel()) % 7 - 2.5).view(y.shape).to(y)
+    return y, *torch.autograd.grad(y, (x, weight), grad, materialize_grads=True)
+
+
+def operands(batch, width, outputs, dtype=torch.float64, device="cpu"):
+    return (torch.randn(rows, width, dtype=dtype, device=device) for rows in (batch, outputs))
+
+
+def assert_as_plain(x, weight, *args, **tolerance):
+    assert_close(results(broadcast_reduce, x, weight, *args), results(plain, x, weight, *args), **tolerance)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("op", "reduce"), [*((op, "sum") for op in PLAIN), ("add", "max"), ("l1", "min")])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@given(
+    batch=st.integers(0, 45), width=st.integers(1, 140), outputs=st.integers(0, 140), step=st.integers(1, 2)
+)
+def test_any_size_and_stride_exactly(device, op, reduce, dtype, batch, width, outputs, step):
+    """Small integers make every sum exact, and give max and min many ties."""
+    x = torch.randint(-9, 10, (batch, width * step), device=device).to(dtype)[:, ::step]
+    weight = torch.randint(-9, 10, (width, outputs), device=device).to(dtype).T
+    expected = results(plain, x.double(), weight.double(), op, reduce)
+    assert_close(
+        results(broadcast_reduce, x, weight, op, reduce), expected, atol=0, rtol=0, check_dtype=False
+    )
+
+
+@pytest.mark.parametrize(
+    "shape", [(20, 2500, 70), (2100, 30, 70), (40, 19, 2100), (3, 700, 900), (300, 129, 65)]
+)
+@pytest.mark.parametrize(("op", "reduce"), [("product", "sum"), ("l1", "sum"), ("add", "max")])
+def test_several_blocks_and_threads(device, threads, shape, op, reduce):
+    threads(3)
+    assert_as_plain(*operands(*shape, device=device), op, reduce)
+
+
+@pytest.mark.parametrize("name", IN_KERNELS | IN_TILES)
+def test_users_ops_and_their_paths(device, name):
+    op, (x, weight) = (IN_KERNELS | IN_TILES)[name], operands(19, 37, 21, device=device)
+    assert_as_plain(x, weight, op)
+    paths = set(execution_path(x, weight, op).values())
+    assert (
+        paths == {f"{device} kernel"} if name in IN_KERNELS else all(p.startswith("tiles: ") for p in paths)
+    )
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max", "min"])
+def test_tiles_over_many_blocks(reduce):
+    assert_as_plain(*operands(70, 300, 90), IN_TILES["sine"], reduce)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_exp_over_its_whole_range(dtype):
+    reach = 1.2 * math.log(torch.finfo(dtype).max)
+    x = torch.cat(
+        [torch.linspace(-reach, reach, 5001, dtype=dtype), torch.tensor([math.inf, -math.inf, math.nan])]
+    )
+    y = broadcast_reduce(x[:, None], torch.zeros(1, 1, dtype=dtype), lambda x, w: (x + w).exp())
+    info = torch.finfo(dtype)
+    assert_close(y[:, 0], x.exp(), rtol=2 * info.eps, atol=info.tiny * info.eps, equal_nan=True)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("batch", [3, 19])
+@pytest.mark.parametrize(("op", "reduce"), [("product", "sum"), ("l1", "sum"), ("add", "max"), ("l1", "min")])
+def test_nan_and_inf(device, value, batch, op, reduce):
+    x, weight = operands(batch, 37, 21, device=device)
+    x[0, 5] = x[0, 9] = weight[-1, -1] = value
+    x[1] = -math.inf
+    assert_as_plain(x, weight, op, reduce, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_types_accumulate_in_float32(dtype):
+    y = broadcast_reduce(torch.ones(2, 3, 4096, dtype=dtype), torch.zeros(5, 4096, dtype=dtype), "l1")
+    assert y.dtype == dtype and y.shape == (2, 3, 5) and (y == 4096).all()
+
+
+class Surrogate(torch.autograd.Function):
+    """Written for broadcast shapes, as such functions usually are."""
+
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return -(x - w).abs()
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, w = ctx.saved_tensors
+        return -(grad * functional.hardtanh(x - w)).sum(1, keepdim=True), (grad * (x - w)).sum(0)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_an_ops_own_backward(reduce):
+    assert_as_plain(*operands(19, 37, 21), Surrogate.apply, reduce)
+
+
+SCALE = 1.0
+
+
+def test_changing_values_never_go_stale(monkeypatch):
+    x, weight = operands(5, 7, 3)
+    tensor, settings = torch.tensor(1.0), {"scale": 1.0}
+    ops = [
+        lambda x, w: x * w * SCALE,
+        lambda x, w: x * w * closed,
+        lambda x, w: x * w * tensor,
+        lambda x, w: x * w * tensor.item(),
+        lambda x, w: x * w * settings["scale"],
+    ]
+    for closed in (3.0, 4.5):
+        monkeypatch.setitem(globals(), "SCALE", closed)
+        tensor.data.fill_(closed)
+        settings["scale"] = closed
+        for op in ops:
+            assert_as_plain(x, weight, op)
+
+
+def test_a_value_changed_before_backward_does_not_reach_it():
+    (x, weight), settings = operands(5, 7, 3), {"scale": 3.0}
+    y = broadcast_reduce(x.requires_grad_(), weight, lambda x, w: x * w * settings["scale"])
+    settings["scale"] = 7.0
+    assert_close(torch.autograd.grad(y.sum(), x)[0], 3 * weight.sum(0).expand_as(x))
+
+
+def test_an_op_may_draw_a_number_or_read_the_width():
+    x, weight = operands(5, 7, 3)
+    first, second = (broadcast_reduce(x, weight, lambda x, w: x * w * torch.rand(())) for _ in range(2))
+    assert not torch.equal(first, second)
+    assert_as_plain(x, weight, lambda x, w: x * w / x.shape[-1])
+
+
+LEARNT, PER_FEATURE = torch.tensor(2.0, requires_grad=True), torch.ones(7)
+
+
+@pytest.mark.parametrize(
+    ("op", "message"),
+    [
+        (lambda x, w: x * w * LEARNT, "requires grad"),
+        (lambda x, w: x * w * LEARNT.exp(), "requires grad"),
+        (lambda x, w: x * w * PER_FEATURE, "single numbers only"),
+        (lambda x, w: (x - x.mean(-1, keepdim=True)) * w, "elementwise"),
+        (lambda x, w: x * w if x.sum() > 0 else w, "elementwise"),
+        (lambda x, w: x * w * torch.rand_like(x), "elementwise"),
+        (lambda x, w: x.detach().mul_(2) * w, "in place"),
+        (lambda x, w: torch.from_numpy(x.detach().numpy() * 2) * w, "did not compute"),
+        (lambda x, w: 1.0, "elementwise"),
+        ("l2", "product, l1, sqdist, add"),
+    ],
+)
+def test_ops_that_are_refused(op, message):
+    with pytest.raises(ValueError, match=message):
+        broadcast_reduce(*operands(5, 7, 3), op)
+
+
+def test_bad_operands():
+    x, weight = operands(5, 7, 3)
+    with pytest.raises(ValueError, match="sum, max or min"):
+        broadcast_reduce(x, weight, "l1", "mean")
+    for args in (x[:, :1], weight), (x.float(), weight), (x, weight[0]), (x.long(), weight.long()):
+        with pytest.raises(RuntimeError, match=r"expected|same dtype"):
+            broadcast_reduce(*args, "l1")
+    with pytest.raises(RuntimeError, match="0 input features"):
+        broadcast_reduce(x[:, :0], weight[:, :0], "add", "max")
+
+
+@pytest.mark.parametrize(
+    ("op", "reduce"), [(IN_KERNELS["gaussian"], "sum"), (IN_TILES["sine"], "sum"), ("sqdist", "min")]
+)
+def test_higher_derivatives_and_torch_func(op, reduce):
+    x, weight = (t.requires_grad_() for t in operands(3, 4, 2))
+    assert torch.autograd.gradgradcheck(
+        lambda *t: broadcast_reduce(*t, op, reduce), (x, weight), check_fwd_over_rev=True
+    )
+
+    def transforms(function):
+        def loss(row, weight):
+            return function(row, weight, op, reduce).square().sum()
+
+        per_sample = func.vmap(func.grad(loss, (0, 1)), (0, None))(x, weight)
+        return (
+            per_sample,
+            func.hessian(loss, 1)(x, weight),
+            func.vmap(loss, (None, 0))(x, torch.stack([weight, -weight])),
+        )
+
+    assert_close(transforms(broadcast_reduce), transforms(plain))
+
+
+@pytest.mark.parametrize(("op", "reduce"), [("l1", "sum"), ("add", "max")])
+def test_compile_named_ops_as_one_graph(op, reduce):
+    torch.compiler.reset()
+    x, weight = operands(5, 7, 3)
+    compiled = torch.compile(broadcast_reduce, fullgraph=True, backend="aot_eager")
+    assert_close(results(compiled, x, weight, op, reduce), results(plain, x, weight, op, reduce))
+    torch.library.opcheck(
+        torch.ops.linearbench.reduce, (x.requires_grad_(), weight, None, op, [], reduce, reduce != "sum")
+    )
+
+
+def test_compile_and_export_a_users_op():
+    torch.compiler.reset()
+    (x, _), settings = operands(5, 7, 3), {}
+    layer = BroadcastReduce(7, 3, False, dtype=x.dtype, op=lambda x, w: x * w * settings["scale"])
+    compiled = torch.compile(layer, backend="aot_eager")
+    for settings["scale"] in (3.0, 4.5):
+        assert_close(compiled(x), x @ layer.weight.T * settings["scale"])
+    assert_close(torch.export.export(layer, (x,)).module()(x), layer(x))
+
+
+def test_module():
+    layer, x = BroadcastReduce(7, 3, op="add", reduce="max"), torch.randn(2, 5, 7)
+    assert_close(pickle.loads(pickle.dumps(layer))(x), plain(x, layer.weight, "add", "max") + layer.bias)
+    assert repr(layer) == "BroadcastReduce(in_features=7, out_features=3, bias=True, op=add, reduce=max)"
+
+
+@pytest.mark.parametrize(
+    ("op", "reduce"), [("product", "sum"), ("l1", "sum"), ("add", "max"), (IN_TILES["sine"], "sum")]
+)
+def test_peak_memory(device, op, reduce):
+    x, weight = (t.requires_grad_() for t in operands(512, 576, 1024, torch.float32, device))
+    grad = torch.randn(512, 1024, device=device)
+    both = step(lambda: broadcast_reduce(x, weight, op, reduce), (x, weight), grad, "forward_backward")
+    both.run(None)
+    assert usage(both).peak_bytes <= grad.nbytes + 2 * (x.nbytes + weight.nbytes) + 16e6
+
+
+def test_calls_from_several_threads(threads):
+    threads(2)
+    inputs = [(*operands(40, 200, 90), IN_KERNELS["gaussian"] if i % 2 else "l1") for i in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        actual = list(pool.map(lambda args: results(broadcast_reduce, *args), inputs))
+    assert_close(actual, [results(plain, *args) for args in inputs])
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork on this system")
+def test_forked_workers(threads):
+    threads(2)
+    x, weight = operands(40, 200, 90)
+    settings = {"scale": 3.0}
+
+    def collate(_):
+        torch.set_num_threads(2)
+        return broadcast_reduce(x, weight, lambda x, w: x * w * settings["scale"])
+
+    expected = collate(None)
+    loader = torch.utils.data.DataLoader(
+        [0, 1], num_workers=1, collate_fn=collate, multiprocessing_context="fork", timeout=60
+    )
+    assert_close(list(loader), [expected, expected])
+
+
+def test_obeys_the_thread_count(threads, monkeypatch):
+    from linearbench.layers.fused import cpu
+
+    used, launch = [], cpu._launch
+    monkeypatch.setattr(
+        cpu, "_launch", lambda code, count, *rest: (used.append(count), launch(code, count, *rest))
+    )
+    for count in (1, 3):
+        threads(count)
+        FusedLinear(200, 200)(torch.randn(64, 200))
+    assert used == [1, 3]
+
+
+@pytest.mark.parametrize("registers", [(32, 16), (16, 32)], ids=["AVX2", "NEON"])
+def test_other_vector_widths(registers, monkeypatch):
+    """The tiles that other processors get, compiled for this one."""
+    from linearbench.layers.fused import cpu, cpu_kernel, vectors
+
+    for module in (cpu_kernel, vectors):
+        monkeypatch.setattr(module, "register_file", lambda: registers)
+    for name in ("_plan", "_compiled"):
+        monkeypatch.setattr(cpu, name, functools.cache(getattr(cpu, name).__wrapped__))
+    for batch, op, reduce in (3, "product", "sum"), (21, "l1", "sum"), (21, "add", "max"):
+        assert_as_plain(*operands(batch, 37, 29), op, reduce)
+
+
+TRITON_SCRIPT = """
+import sys, torch
+from linearbench.layers import broadcast_reduce
+from linearbench.layers.fused import cuda, operators
+sys.path.insert(0, sys.argv[1])
+import test_fused as t
+"""
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+def test_triton_kernels_in_the_interpreter(python):
+    script = """
+operators._backend = lambda device: cuda
+ops = [("product", "sum"), ("l1", "min"), ("add", "max"), *((op, "sum") for op in t.IN_KERNELS.values())]
+for op, reduce in ops:
+    t.assert_as_plain(*t.operands(5, 7, 3), op, reduce)
+x, weight = t.operands(66, 9, 67, torch.float32)
+x[0, 2] = torch.nan
+t.assert_as_plain(x, weight, "add", "max", equal_nan=True)
+t.assert_as_plain(x, weight, "l1", "sum", equal_nan=True)
+"""
+    result = python(
+        "-c", TRITON_SCRIPT + script, Path(__file__).parent, env=os.environ | {"TRITON_INTERPRET": "1"}
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+@pytest.mark.parametrize(
+    ("op", "reduce", "kind"), [(IN_KERNELS["gaussian"], "sum", "fp32"), ("l1", "max", "fp64")]
+)
+def test_triton_kernels_compile_for_hopper(op, reduce, kind, tmp_path, monkeypatch):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from linearbench.layers.fused import cuda, lowering, tracing
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    steps = lowering.lower(tracing.trace(op, 2, torch.float32).partial(0, "bo").program.text, torch.float32)
+    fixed = {"TERM": cuda.term_function(steps, "cba"), "REDUCE": reduce, "START": lowering.identity(reduce)}
+    fixed |= {"TRACK": reduce != "sum", "BLOCK": cuda.BLOCK}
+    types = [f"*{kind}"] * 5 + ["*i32"] + ["i32"] * 7 + ["constexpr"] * 5
+    signature = dict(zip(cuda.reduce_kernel.arg_names, types, strict=True))
+    source = triton.compiler.ASTSource(cuda.reduce_kernel, signature, fixed)
+    assert triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]

@@ -1,0 +1,161 @@
+import ctypes
+import math
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from linearbench.measure import allocator, clock, machine
+from linearbench.measure.forecast import Cost, Forecast
+from linearbench.measure.memory import usage
+from linearbench.measure.steps import Step, layer_step
+from linearbench.results import statistics
+from linearbench.results.case import MODES, Case
+from linearbench.subjects.subject import subject
+
+MB = 1 << 20
+
+
+def case(batch, layer="broadcast"):
+    return Case(layer, "linear", "cpu", "float32", 1, 576, 1024, batch, "forward")
+
+
+def step_of(key, mode, device="cpu"):
+    layer = subject(key).build(576, 1024, True, device, torch.float32)
+    return layer, layer_step(
+        layer, torch.randn(32, 576, device=device), torch.randn(32, 1024, device=device), mode
+    )
+
+
+def test_allocations_of_known_size(device):
+    def block(megabytes):
+        return torch.empty(megabytes * MB, dtype=torch.uint8, device=device)
+
+    kept = []
+
+    def run(earlier):
+        kept.append(block(1))
+        block(8)
+        return block(2)
+
+    for _ in range(2):  # the profiler's own running total would drift
+        used = usage(Step(run, lambda: block(64), device))
+        assert (used.peak_bytes, used.kept_bytes, used.outside_bytes) == (9 * MB, MB, 0)
+
+
+def test_the_broadcast_tensor_is_seen():
+    output, products = 32 * 1024 * 4, 32 * 1024 * 576 * 4
+    assert usage(step_of("linear", "forward")[1]).peak_bytes == output
+    assert usage(step_of("broadcast", "forward")[1]).peak_bytes == products + 2 * output
+    assert 2 * products < usage(step_of("broadcast", "forward_backward")[1]).peak_bytes < 2.1 * products
+
+
+def test_numpy_is_counted():
+    used = usage(Step(lambda _: np.ones(5 * MB, np.uint8).sum()))
+    assert 5 * MB <= used.peak_bytes == used.outside_bytes < 5.1 * MB
+
+
+@pytest.mark.skipif(not allocator.glibc(), reason="needs glibc")
+def test_native_memory_is_flagged():
+    def run(_):
+        block = ctypes.c_void_p(allocator.glibc().malloc(40 * MB))
+        ctypes.memset(block, 1, 40 * MB)
+        allocator.glibc().free(block)
+
+    assert usage(Step(run)).outside_bytes > 35 * MB
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_steps_give_all_three_gradients_and_accumulate_none(mode):
+    layer, step = step_of("linear", mode)
+    result = step.run(step.prepare())
+    shapes = [(32, 1024)] if mode == "forward" else [(32, 576), (1024, 576), (1024,)]
+    assert [tensor.shape for tensor in ([result] if mode == "forward" else result)] == shapes
+    assert layer.weight.grad is None
+
+
+def test_pairing_cancels_drift_and_set_up_is_off_the_clock(monkeypatch):
+    now = [0.0]
+
+    def costing(seconds):
+        def spend(_=None):
+            now[0] += seconds * (1 + now[0] / 10)  # the machine gets slower and slower
+
+        return spend
+
+    monkeypatch.setattr(clock, "perf_counter", lambda: now[0])
+    visits = clock.paired_visits(lambda: (Step(costing(3e-3), costing(5e-3)), Step(costing(1e-3))), 10)
+    ratio = statistics.ratio(visits)
+    assert ratio.value == pytest.approx(3, rel=1e-3) and len(visits) == statistics.ENOUGH_VISITS
+
+
+@pytest.mark.parametrize("count", [3, 8, 20])
+def test_the_interval_covers_when_blocks_of_a_visit_are_dependent(count):
+    draw = random.Random(0).gauss
+
+    def visit():
+        luck = draw(0, 0.05)
+        return [1.5 * math.exp(luck + draw(0, 0.01)) for _ in range(5)], [1.0] * 5
+
+    ratios = [statistics.ratio([visit() for _ in range(count)]) for _ in range(600)]
+    assert 0.92 < sum(ratio.low <= 1.5 <= ratio.high for ratio in ratios) / len(ratios) < 0.98
+
+
+@pytest.mark.parametrize(
+    ("batch", "free", "status", "text"),
+    [
+        (4096, 4e9, "skipped_memory", "needs about 9.9"),
+        (10**9, 4e9, "skipped_memory", "TB"),
+        (65536, 1e12, "skipped_time", "needs about 65.5 s"),
+        (512, 4e9, None, ""),
+    ],
+)
+def test_forecast(monkeypatch, batch, free, status, text):
+    monkeypatch.setattr(machine, "free_bytes", lambda device: free)
+    probed = []
+
+    def probe(smaller):
+        probed.append(smaller.batch)
+        return Cost(1e-3 * smaller.batch, 4 * smaller.products)
+
+    found, detail = Forecast(10).objection(case(batch), probe) or (None, "")
+    assert found == status and text in detail and max(probed, default=0) <= 512
+
+
+def test_a_lean_layer_is_not_taken_for_a_broadcast(monkeypatch):
+    monkeypatch.setattr(machine, "free_bytes", lambda device: 4e9)
+    assert (
+        Forecast(10).objection(case(8192, "linear"), lambda c: Cost(1e-5 * c.batch, 4096 * c.batch)) is None
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="control groups")
+@pytest.mark.parametrize(
+    ("entry", "folder", "limit", "used"),
+    [
+        ("0::/pod/job", "pod", "memory.max", "memory.current"),
+        ("4:memory:/docker/abc", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
+    ],
+)
+def test_a_containers_limit_counts(write, here, entry, folder, limit, used):
+    write("proc/self/cgroup", entry)
+    for name, text in {
+        limit: "1000000",
+        used: "400000",
+        "memory.stat": "anon 1\ninactive_file 100000",
+    }.items():
+        write(f"sys/fs/cgroup/{folder}/{name}", text)
+    assert machine.free_bytes("cpu", here) == 700_000
+
+
+def test_settings_are_restored():
+    def state():
+        return torch.get_num_threads(), torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+
+    before = state()
+    for tf32 in False, True:
+        with machine.settings("cuda", 3, tf32):
+            assert state() == (3, tf32, tf32)
+    assert state() == before
