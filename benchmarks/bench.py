@@ -10,7 +10,7 @@ import torch
 from linearbench.agreement.judging import Mismatch
 from linearbench.benchmarks.job import Activity, Job
 from linearbench.benchmarks.roster import Roster
-from linearbench.errors import one_line
+from linearbench.errors import DiskError, one_line
 from linearbench.measure import allocator, machine, memory
 from linearbench.measure.ceiling import ceiling
 from linearbench.measure.clock import Pair, Stopwatch
@@ -19,7 +19,7 @@ from linearbench.measure.forecast import Cost, Forecast
 from linearbench.measure.steps import Step
 from linearbench.results import statistics
 from linearbench.results.case import Case
-from linearbench.results.record import RecordUnwritable, Row, ceiling_key
+from linearbench.results.record import Row, ceiling_key
 from linearbench.results.table import size
 
 
@@ -163,7 +163,7 @@ class Bench:
                 yield
         except Mismatch as mismatch:
             self._fail(case, "wrong", str(mismatch))
-        except RecordUnwritable:
+        except DiskError:
             raise
         except (Exception, SystemExit) as error:
             self._fail(case, "out_of_memory" if machine.is_out_of_memory(error) else "error", one_line(error))

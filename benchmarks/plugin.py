@@ -1,6 +1,7 @@
 """Makes the cases into tests, orders the passes, and keeps the record. Loaded by `pytest.ini` only."""
 
 import itertools
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,13 +13,13 @@ from linearbench.benchmarks import export
 from linearbench.benchmarks.bench import Bench
 from linearbench.benchmarks.job import Activity, Job
 from linearbench.benchmarks.roster import Roster
-from linearbench.errors import UsageError
+from linearbench.errors import DiskError, UsageError
 from linearbench.measure import machine, options, values
 from linearbench.report.summary import summary
 from linearbench.results import statistics, table
 from linearbench.results.case import Case
 from linearbench.results.folder import claimed
-from linearbench.results.record import FAILED, SKIPPED, RecordUnwritable, Row
+from linearbench.results.record import FAILED, SKIPPED, Row
 
 
 @dataclass
@@ -135,7 +136,7 @@ def pytest_exception_interact(node: pytest.Item, call: pytest.CallInfo[Any]) -> 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
     run = session.config.stash[RUN]
-    if run.bench and not isinstance(run.error, RecordUnwritable):
+    if run.bench and not isinstance(run.error, DiskError):
         export.write_json(run.bench.record)
         table.write_results(run.bench.record, run.job.folder)
 
@@ -150,6 +151,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
 # pytest-benchmark has an entry for each visit, which times both sides. Show it one for each case.
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_benchmark_group_stats(config: pytest.Config, benchmarks: list[dict[str, Any]]) -> None:
     bench = config.stash[RUN].bench
     stored = {(entry["path"], entry["name"]): entry for entry in benchmarks if entry["path"]}
@@ -168,7 +170,11 @@ def pytest_benchmark_update_json(config: pytest.Config, output_json: dict[str, A
 
 
 def _refuse_unsound(config: pytest.Config) -> None:
-    if getattr(config.option, "numprocesses", None) or config.option.benchmark_disable:
+    if (
+        getattr(config.option, "numprocesses", None)
+        or "PYTEST_XDIST_WORKER" in os.environ
+        or config.option.benchmark_disable
+    ):
         raise UsageError(
             "timing needs the machine to itself and the clock on: drop -n and --benchmark-disable"
         )

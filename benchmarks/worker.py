@@ -17,6 +17,7 @@ def work(send: Callable[[Activity | str], None], job: Job) -> None:
     run, suite = Run(job, Roster(job, send), send), Path(__file__).parent
     send(Activity("", None))
     os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_ADDOPTS="", PYTEST_PLUGINS="")
+    os.environ.pop("PYTEST_XDIST_WORKER", None)  # inherited from a test, it would turn the clock off
     arguments = [str(suite), "-c", str(suite / "pytest.ini"), "--confcutdir", str(suite), "--benchmark-quiet"]
     arguments += ["-p", "pytest_benchmark.plugin", "-p", "no:faulthandler", "--assert=plain", "-qq"]
     with redirect_stdout(log := io.StringIO()), redirect_stderr(log):

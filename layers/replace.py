@@ -21,7 +21,7 @@ class Replacement:
 
     replaced: dict[str, str] = field(default_factory=dict)  # the new class's name
     skipped: dict[str, str] = field(default_factory=dict)  # the reason
-    never_ran: list[str] = field(default_factory=list)  # replaced to no effect; needs an example input
+    never_ran: list[str] = field(default_factory=list)  # their forward; needs an example input
 
 
 def replace_linears(
@@ -46,8 +46,8 @@ def replace_linears(
             result.skipped[name] = reason
         else:
             result.replaced[name] = target.__name__
-            if calls is not None and module not in called:
-                result.never_ran.append(name)
+        if calls is not None and module not in called:
+            result.never_ran.append(name)
     return result
 
 

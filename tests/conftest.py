@@ -95,7 +95,7 @@ def stored(here):
         record = records.Record(here / name, "2027-01-02", "linearbench run", {}, facts, layers, rows)
         records.create(record)
         for index, given in enumerate(figures.values()):
-            fields = given if isinstance(given, dict) else {"ratio": given}
+            fields = given if isinstance(given, dict) else {"ratio": float(given)}
             if fields.get("status", "ok") == "ok":
                 ratio = float(fields.get("ratio", 1))
                 times = dict.fromkeys(("time_s", "time_low_s", "time_high_s"), ratio * 1e-3)

@@ -37,7 +37,7 @@ def pair(cls, *args, **kwargs):
 
 def results(layer, x):
     y = layer(x := x.detach().requires_grad_())
-    grad = torch.linspace(-1, 1, y.numel()).view(y.shape).to(y)
+    grad = (torch.arange(y.numel()) % 5 - 1.5).view(y.shape).to(y)
     return y, torch.autograd.grad(y, (x, *layer.parameters()), grad)
 
 
@@ -233,7 +233,8 @@ samples = []
 for sample in info.module_inputs_func(info, "cpu", torch.float32, True, True):
     layer = torch.nn.Linear(*sample.constructor_input.args, **sample.constructor_input.kwargs)
     samples.append((sample.forward_input.args, sample.forward_input.kwargs, layer.weight, layer.bias))
-for sample in next(op for op in op_db if op.name == "nn.functional.linear").sample_inputs("cpu", torch.float32):
+functional = next(op for op in op_db if op.name == "nn.functional.linear")
+for sample in functional.sample_inputs("cpu", torch.float32):
     samples.append(((sample.input,), {}, *(*sample.args, None)[:2]))
 for cls in FORMULATIONS.values():
     for args, kwargs, weight, bias in samples:

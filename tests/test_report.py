@@ -27,7 +27,8 @@ def test_advice_says_where_the_winner_changes(stored):
 
 def test_report_and_compare_never_import_torch(stored, python):
     stored("a", FIGURES)
-    script = "import sys; from linearbench.cli import main; assert main(['report', 'a']) == main(['compare', 'a', 'a']) == 0"
+    script = "import sys; from linearbench.cli import main"
+    script += "; assert main(['report', 'a']) == main(['compare', 'a', 'a']) == 0"
     result = python("-c", script + "; assert not {'torch', 'pytest'} & set(sys.modules)")
     assert result.returncode == 0, result.stderr
 

@@ -92,6 +92,7 @@ def test_a_run_in_a_folder_with_its_own_pytest_files(cli, write, here, python):
         assert (
             here.parent.name not in text and "my project" not in text and f'"{platform.node()}"' not in text
         )
+    (here / "conftest.py").unlink()  # pytest-benchmark's own command would load it
     table = python("-m", "pytest_benchmark", "compare", "results/latest/benchmark.json")
     assert "test_speed[Keeps-cpu-float32" in table.stdout, table.stderr
 
@@ -115,10 +116,10 @@ def test_an_interrupted_run_opens_and_resumes(cli, here, how):
     import resource
 
     def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
 
     arguments = ["run", "--shape", "12x6", "--device", "cpu", "--layer", "conv_1x1", "--budget", "0.04"]
-    arguments += ["--modes", "forward", "--dtype", "float32,float64", "--out", "a"]
+    arguments += ["--modes", "forward", "--dtype", "float32,float64,bfloat16", "--out", "a"]
     with subprocess.Popen(
         [sys.executable, "-m", "linearbench", *arguments],
         stderr=subprocess.PIPE,
@@ -147,7 +148,7 @@ def test_an_interrupted_run_opens_and_resumes(cli, here, how):
         assert new.status == "ok" and new.visits[: len(old.visits)] == old.visits
 
 
-def test_resuming_refuses_another_environment(stored):
+def test_resuming_refuses_another_environment(here):
     from linearbench.benchmarks.job import Job
     from linearbench.errors import UsageError
     from linearbench.measure.options import Options
@@ -172,7 +173,8 @@ def test_an_absent_device_moves_nothing_aside(cli, write):
     assert result.returncode == 2 and "cuda:99 is not available" in result.stderr and earlier.exists()
 
 
-def test_plain_pytest_with_a_selection(python, device):
+def test_plain_pytest_with_a_selection(python, device, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     options = "--shape", "12x6", "--budget", "0.01", "--device", device, "--benchmark-json", "own.json"
     result = python("-m", "pytest", ROOT / "benchmarks", *options, "-k", "conv_full and b32 and not backward")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -51,7 +51,7 @@ class Term:
 
     def _differentiate(self, index: int, factor_axes: str) -> "Term":
         operand, gradient = self._operands[index], None
-        factor = self._tape.operand(operand.shape[-1], operand.dtype)
+        factor = self._tape.operand(self._value.shape, operand.dtype)
         if self._value.requires_grad:
             with self._tape:
                 (gradient,) = torch.autograd.grad(
@@ -86,10 +86,11 @@ def _named(name: str, dtype: torch.dtype) -> Term:
 
 def _trace(op: Op, width: int, dtype: torch.dtype, differentiable: bool) -> Term:
     tape = _Tape(differentiable)
-    x, weight = tape.operand(width, dtype), tape.operand(width, dtype)
+    # Of the ranks that they have in op(x.unsqueeze(-2), weight).
+    x, weight = tape.operand((1, 1, max(width, 1)), dtype), tape.operand((1, max(width, 1)), dtype)
     with tape:
         value = op(x, weight)
-        if not isinstance(value, Tensor) or value.shape != x.shape:
+        if not isinstance(value, Tensor) or value.shape not in (x.shape, weight.shape):
             raise ValueError("op must be elementwise: it must return a tensor of its arguments' shape")
         value = value.to(dtype)
     tape.in_backward = True
@@ -121,8 +122,8 @@ class _Tape(TorchDispatchMode):
         # By address, so that views follow in-place writes. Holding the tensor keeps its address taken.
         self._traced: dict[int, tuple[_Node, Tensor]] = {}
 
-    def operand(self, width: int, dtype: torch.dtype) -> Tensor:
-        tensor = torch.ones(1, 1, max(width, 1), dtype=dtype, requires_grad=self.differentiable)
+    def operand(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        tensor = torch.ones(shape, dtype=dtype, requires_grad=self.differentiable)
         self._traced[tensor.data_ptr()] = _Node("operand"), tensor
         return tensor
 
@@ -156,7 +157,7 @@ class _Tape(TorchDispatchMode):
             )
         if name == "_to_copy":
             return _Node("cast", (self._node(args[0]), kwargs.get("dtype") or args[0].dtype))
-        if name == "sum" and self.in_backward and len(args) > 1 and not {2, -1} & set(args[1] or [2]):
+        if name == "sum" and self.in_backward and _keeps_features(*args):
             return _Node("cast", (self._node(args[0]), args[0].dtype), summed=True)
         inputs = [self._node(arg) if isinstance(arg, Tensor) else arg for arg in args]
         summed = any(isinstance(item, _Node) and item.summed for item in inputs)
@@ -169,7 +170,7 @@ class _Tape(TorchDispatchMode):
     def _node(self, tensor: Tensor) -> _Node:
         if tensor.data_ptr() in self._traced:
             return self._traced[tensor.data_ptr()][0]
-        if tensor.numel() != 1 or tensor.dim() == 3:
+        if tensor.numel() != 1 or tensor.dim() > 1:
             raise ValueError(
                 f"op uses a tensor of shape {tuple(tensor.shape)} that torch did not compute from its "
                 "arguments; it may close over single numbers only"
@@ -201,6 +202,10 @@ class _Tape(TorchDispatchMode):
 
         encode(self._node(value))
         return Program(json.dumps(lines), tuple(constants))
+
+
+def _keeps_features(tensor: Tensor, dims: list[int] | None = None, *_: Any) -> bool:
+    return bool(dims) and not {tensor.dim() - 1, -1} & set(dims or ())
 
 
 def _flatten(items: list[Any]) -> list[Any]:

@@ -1,6 +1,7 @@
 """Tell a wrong layer from an honest one on an inexact convolution library."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode  # the documented home of dispatch modes
 
 from linearbench.agreement.judging import Mismatch
-from linearbench.measure.memory import usage
+from linearbench.measure.memory import CONV_BACKENDS, usage
 from linearbench.measure.steps import Step
 
 
@@ -17,12 +18,15 @@ class _WideConvolutions(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Callable[[], Any]] = []
+        self.saw_one = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__.startswith(("conv1d", "conv2d", "conv3d", "conv_transpose")):
+            with self:  # in inference mode these arrive before they are lowered to `convolution`
+                return func.decompose(*args, **(kwargs or {}))
         if func not in (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default):
             return func(*args, **(kwargs or {}))
-        self.calls.append(lambda: func(*args))
+        self.saw_one = True
         wide = func(*(arg.double() if isinstance(arg, Tensor) else arg for arg in args))
         if isinstance(wide, Tensor):
             return wide.to(args[0].dtype)
@@ -36,6 +40,12 @@ def inexact_backend(attempt: Callable[[], object], device: str) -> str | None:
             attempt()
     except (Mismatch, RuntimeError):
         return None
-    if not mode.calls:
+
+    def fail_again(_: None) -> None:
+        with suppress(Mismatch):
+            attempt()
+
+    if not mode.saw_one:
         return None
-    return usage(Step(lambda _: [convolve() for convolve in mode.calls], device=device)).backend
+    backends = usage(Step(fail_again, device=device, needs_grad=True)).backend.split(" + ")
+    return " or ".join(name for name in backends if name in CONV_BACKENDS.values()) or "torch's convolution"

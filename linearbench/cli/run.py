@@ -5,6 +5,7 @@ from linearbench.benchmarks.job import Job
 from linearbench.benchmarks.supervisor import supervise
 from linearbench.cli.progress import progress
 from linearbench.cli.report import publish
+from linearbench.errors import DiskError
 from linearbench.measure.options import Options, given
 from linearbench.report.summary import summary
 from linearbench.results import record as records
@@ -24,10 +25,10 @@ def main(arguments: Namespace) -> int:
                         bar.say(news) if news else None
                     elif news.case:
                         bar.show(news.case.name, news.progress)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, DiskError):
             if job.resume:
                 print(
-                    f"\nWhat was measured is kept in {job.folder}: --resume finishes the run.",
+                    f"What was measured is kept in {job.folder}: --resume finishes the run.",
                     file=sys.stderr,
                 )
             raise

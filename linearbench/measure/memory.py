@@ -17,13 +17,14 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from linearbench.errors import DiskError
 from linearbench.measure.allocator import glibc
 from linearbench.measure.steps import Step
 
 _PYTHON_OBJECTS = 64 << 10  # what a call may hold in Python objects without that being data
 _RESIDENT_NOISE = 8 << 20
 _MARK = "linearbench::measured"
-_CONV_BACKENDS = {
+CONV_BACKENDS = {
     "mkldnn_convolution": "oneDNN",
     "cudnn_convolution": "cuDNN",
     "_nnpack_spatial_convolution": "NNPACK",
@@ -55,8 +56,11 @@ def usage(step: Step, dtype: torch.dtype = torch.float32) -> Usage:
                         torch.cuda.synchronize(step.device)
                     seconds = perf_counter() - start
                 grown = resident()
-        profiler.export_chrome_trace(str(trace := Path(folder, "trace.json")))
-        events = json.loads(trace.read_bytes())["traceEvents"]
+        try:
+            profiler.export_chrome_trace(str(trace := Path(folder, "trace.json")))
+            events = json.loads(trace.read_bytes())["traceEvents"]
+        except (OSError, ValueError, RuntimeError) as error:
+            raise DiskError("cannot write the profiler's trace: is the temporary folder full?") from error
     peak, kept, allocated = (*on_device(), grown) if on_gpu else _cpu_bytes(events)
     outside_peak, outside_kept = (n if n > _PYTHON_OBJECTS else 0 for n in outside())
     if not outside_peak and grown - allocated > _RESIDENT_NOISE:
@@ -135,7 +139,7 @@ def _resident_meter() -> Iterator[Callable[[], int]]:
 
 def _backend(names: set[str], on_gpu: bool, dtype: torch.dtype) -> str:
     operators = {name.removeprefix("aten::") for name in names}
-    found = [label for key, label in _CONV_BACKENDS.items() if any(op.startswith(key) for op in operators)]
+    found = [label for key, label in CONV_BACKENDS.items() if any(op.startswith(key) for op in operators)]
     if operators & {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"}:
         is_mkl = torch.backends.mkl.is_available() and dtype.itemsize >= 4
         found.append("cuBLAS" if on_gpu else "MKL" if is_mkl else "torch's matmul")

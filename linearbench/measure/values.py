@@ -90,7 +90,7 @@ def several(parse: Callable[[str], Any]) -> dict[str, Any]:
         items = re.split("[,;]" if parse in (shape, str.strip) else r"[,;\s]", text.strip("[] "))
         if parse is str.strip and Path(text.rpartition(":")[0]).is_file():
             items = [text]  # the comma is part of a file's name
-        if not text.strip("[] "):
+        if not "".join(items).strip():
             raise ArgumentTypeError("expected a value, got nothing")
         return [parse(item) for item in items if item.strip()]
 

@@ -44,10 +44,11 @@ def explain(verdicts: Sequence[Verdict]) -> str:
         fresh = [f for f in findings if f not in repeats]
         # A fault in the plainest trial shows in most others too.
         echoes = [f for f in fresh[1:] if f.outcome == "fail" and findings[0].property == "values"]
+        inexact = [f for f in fresh if f.outcome == "inexact"][1:]
         for finding in fresh:
             told[verdict.layer, finding.property, finding.outcome] = verdict
-            lines += [] if finding in echoes else _lines(finding)
-        for label, group in (("also fails", echoes), ("as above", repeats)):
+            lines += [] if finding in echoes + inexact else _lines(finding)
+        for label, group in (("also fails", echoes), ("also inexact", inexact), ("as above", repeats)):
             lines += [f"  {label}: {', '.join(f.property for f in group)}"] if group else []
         passed = [f.property for f in verdict.having("pass", "inexact")]
         if verdict.having("fail") and passed and fresh:

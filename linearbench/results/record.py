@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from linearbench.errors import UsageError, one_line
+from linearbench.errors import DiskError, UsageError, one_line
 from linearbench.results.case import ITEMSIZES, MODES, Case
 
 FILE_NAME = "record.jsonl"
@@ -21,10 +21,6 @@ FAILED = ("wrong", "error", "crashed", "timeout", "killed")
 
 # Seconds per call in each block of one visit: the layer's, and the reference's beside them.
 Visit = tuple[list[float], list[float]]
-
-
-class RecordUnwritable(UsageError):
-    """The disk is full, or gone."""
 
 
 @dataclass
@@ -93,10 +89,7 @@ class Record:
                     file.flush()
                     os.fsync(file.fileno())
         except OSError as error:
-            reason = f"cannot write to {self.folder}: {error.strerror}"
-            raise RecordUnwritable(
-                f"{reason}. What was measured is kept: --resume finishes the run"
-            ) from error
+            raise DiskError(f"cannot write to {self.folder}: {error.strerror}") from error
         self.apply(event)
 
 
