@@ -19,7 +19,7 @@ from linearbench.measure.forecast import Cost, Forecast
 from linearbench.measure.steps import Step
 from linearbench.results import statistics
 from linearbench.results.case import Case
-from linearbench.results.record import Row, ceiling_key
+from linearbench.results.record import FAILED, SKIPPED, Row, ceiling_key
 from linearbench.results.table import size
 
 
@@ -88,9 +88,16 @@ class Bench:
         row = self.row(case)
         with self._attempt(case):
             start = perf_counter()
-            layer, *others = self._roster.steps(case, *dict.fromkeys((case.layer, case.reference)))
+            partner = case._replace(layer=case.reference)
+            # A reference that does not fit, or that fails, leaves the layer a time but no ratio.
+            alone = partner == case or (
+                partner in self._index and self.row(partner).status in SKIPPED + FAILED
+            )
+            layer, *others = self._roster.steps(
+                case, *([case.layer] if alone else [case.layer, case.reference])
+            )
             pair = Pair(layer, next(iter(others), None), len(row.visits), self._budget_s)
-            known = [self._call_s.get(own) for own in (case, case._replace(layer=case.reference))]
+            known = [self._call_s.get(own) for own in (case, partner)]
             just_ran, self._last_visited = self._last_visited == case, case
             with allocator.fresh_large_blocks(row.peak_bytes or 0), pair.warm(known, just_ran) as rounds:
                 repeat(pair.round, rounds)
@@ -101,18 +108,16 @@ class Bench:
 
     def close(self, case: Case) -> None:
         row, figures = self.row(case), dict[str, Any]()
+        ratio = None
         if row.visits:
-            figures |= dict(
-                zip(("time_low_s", "time_s", "time_high_s"), statistics.times(row.visits), strict=True)
-            )
-            ratio = (
-                statistics.Ratio(1.0, 1.0, 1.0)
-                if case.layer == case.reference
-                else statistics.ratio(row.visits)
-            )
-            figures |= dict(zip(("ratio", "ratio_low", "ratio_high"), ratio, strict=True))
-            figures = {name: float(f"{value:.5g}") for name, value in figures.items()}
-            figures["noisy"] = ratio.half_width > statistics.NOISY
+            figures["time_low_s"], figures["time_s"], figures["time_high_s"] = statistics.times(row.visits)
+            if case.layer == case.reference:
+                ratio = statistics.Ratio(1.0, 1.0, 1.0)
+            elif all(reference for _, reference in row.visits):
+                ratio = statistics.ratio(row.visits)
+        figures |= dict(zip(("ratio", "ratio_low", "ratio_high"), ratio or (), strict=False))
+        figures = {name: float(f"{value:.5g}") for name, value in figures.items()}
+        figures["noisy"] = ratio is not None and ratio.half_width > statistics.NOISY
         self._note(case, status="ok", **figures)
 
     def measure_ceiling(self, case: Case) -> None:
@@ -120,7 +125,8 @@ class Bench:
             self._announce(Activity("", None, self.progress))
             with machine.settings(case.device, case.threads, self._job.options.tf32):
                 gflops = ceiling(case.device, getattr(torch, case.dtype))
-            self.record.append(ceilings={ceiling_key(case): round(gflops, 1)})
+            if gflops:
+                self.record.append(ceilings={ceiling_key(case): round(gflops, 1)})
 
     def _check(self, case: Case) -> tuple[float | None, str]:
         """Once for both of the modes that have gradients."""

@@ -43,6 +43,7 @@ class Job:
     options: Options
     out: Path | None = None  # None: the default folder, from which an earlier run is moved aside
     resume: bool = False
+    is_open: bool = False  # an earlier worker of this same run has opened the record
     casualties: list[Casualty] = field(default_factory=list)
 
     @property
@@ -53,10 +54,11 @@ class Job:
         self, cases: list[Case], layers: list[str], environment: dict[str, Any]
     ) -> tuple[Record, str]:
         """The record to add to, and a remark for the user."""
-        if self.resume:
+        if self.resume or self.is_open:
             record = records.load(self.folder)
-            _require_same("options", record.options, self.options.stored())
-            _require_same("environment", record.environment, environment)
+            if not self.is_open:
+                _require_same("options", record.options, self.options.stored())
+                _require_same("environment", record.environment, environment)
             records.drop_torn_line(self.folder)
             return record, ""
         aside = make_room(self.folder, OUTPUTS, default=DEFAULT_FOLDER)
@@ -72,6 +74,4 @@ def _require_same(what: str, old: dict[str, Any], new: dict[str, Any]) -> None:
     if changes := [
         f"{key} was {old.get(key)}, is {new.get(key)}" for key in old | new if old.get(key) != new.get(key)
     ]:
-        raise UsageError(
-            f"cannot resume with other {what}: {'; '.join(changes)}".replace("other env", "another env")
-        )
+        raise UsageError(f"cannot resume, since the {what} changed: {'; '.join(changes)}")

@@ -95,7 +95,7 @@ def pytest_runtestloop(session: pytest.Session) -> bool | None:
             for _, group in itertools.groupby(filter(bench.is_open, cases), lambda case: case.setting):
                 _run_setting(session, bench, list(group), tests)
                 run.roster.release()
-    except UsageError as error:
+    except (UsageError, OSError) as error:
         run.error = error
         raise pytest.UsageError(str(error)) from error
     return True

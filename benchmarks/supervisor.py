@@ -16,7 +16,7 @@ def supervise(job: Job, timeout: float) -> Iterator[Activity | str]:
                 if isinstance(news, Activity):
                     activity = news
                 else:
-                    job.resume = True  # the record is open, so any later worker adds to it
+                    job.is_open = True
                 yield news
             return
         except isolation.WorkerLost as lost:

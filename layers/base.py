@@ -40,6 +40,8 @@ class Formulation(nn.Linear):
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         check_operands(x, weight, bias)
+        if bias is not None and bias.shape != weight.shape[:1]:
+            bias = bias.expand(weight.shape[0])  # raises unless it is one number
         # Convolutions refuse empty tensors, and there is no arithmetic to do on them.
         compute = self.compute if x.numel() and weight.numel() else _empty_sum
         return on_rows(compute, x, weight, bias, widen=x.dtype in HALF_TYPES and self.widens(x))
@@ -56,6 +58,8 @@ class ConvFormulation(Formulation):
 
 def check_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     """Raise where `nn.Linear` does; broadcasting and reshaping would let these through."""
+    if weight.dim() != 2:
+        raise RuntimeError(f"expected weight of shape (out, in), got {tuple(weight.shape)}")
     if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
         raise RuntimeError(f"expected input of shape (..., {weight.shape[1]}), got {tuple(x.shape)}")
     for name, other in (("weight", weight), ("bias", bias)):

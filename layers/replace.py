@@ -1,5 +1,6 @@
 """Swap a model's Linear layers for another formulation, in place."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -132,17 +133,35 @@ def _class(choice: Choice) -> type[nn.Module]:
 
 def _convert(module: Any, target: type[nn.Module]) -> str | None:
     """Change the module's class, or say why not. Its hooks, mode and every reference to it stay."""
-    if target not in FORMULATIONS.values():
-        options = {"bias": False} if module.bias is None else {}
-        with torch.random.fork_rng([]):
-            fresh = target(module.in_features, module.out_features, **options)
-        wanted = {name: value.shape for name, value in fresh.state_dict().items()}
-        own = {name: value.shape for name, value in module.state_dict().items()}
-        if wanted != own or next(fresh.children(), None) or next(fresh.buffers(), None) is not None:
-            return f"{target.__name__} does not hold just this layer's parameters ({', '.join(own)})"
-        attributes = {name: value for name, value in vars(fresh).items() if name not in vars(module)}
-        if any(isinstance(value, Tensor) or hasattr(value, "__self__") for value in attributes.values()):
-            return f"{target.__name__} keeps tensors or methods from its own initialisation"
-        vars(module).update(attributes)
+    if target in FORMULATIONS.values():
+        module.__class__ = target
+        return None
+    options = {"bias": False} if module.bias is None else {}
+    with torch.random.fork_rng([]):
+        fresh = target(module.in_features, module.out_features, **options)
+    if _shapes(fresh) != _shapes(module) or [*fresh.children(), *fresh.buffers()]:
+        return f"{target.__name__} does not hold just this layer's parameters ({', '.join(_shapes(module))})"
+    attributes = {name: value for name, value in vars(fresh).items() if name not in vars(module)}
+    if not _computes_linear(target, module, attributes):
+        return f"{target.__name__} does not compute x @ weight.T + bias from this layer's parameters"
+    vars(module).update(attributes)
     module.__class__ = target
     return None
+
+
+def _shapes(module: nn.Module) -> dict[str, torch.Size]:
+    return {name: value.shape for name, value in module.state_dict().items()}
+
+
+@torch.no_grad()
+def _computes_linear(target: type[nn.Module], module: nn.Linear, attributes: dict[str, Any]) -> bool:
+    """A class may read a square weight as in x out, or hold on to the weight that it was built with."""
+    trial: Any = copy.deepcopy(module)
+    vars(trial).update(attributes)
+    trial.__class__ = target
+    # Whole numbers this small make the comparison exact in every dtype.
+    random = torch.Generator().manual_seed(0)
+    for parameter in trial.parameters():
+        parameter.copy_(torch.randint(-50, 50, parameter.shape, generator=random))
+    x = torch.eye(4, module.in_features).to(module.weight)
+    return x.is_meta or torch.equal(trial.forward(x), nn.functional.linear(x, trial.weight, trial.bias))

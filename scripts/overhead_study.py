@@ -20,7 +20,8 @@ def overhead(layer: Formulation, batch: int, mode: str) -> str:
     x = torch.randn(batch, layer.in_features, requires_grad=mode != "forward")
     calls = partial(layer, x), partial(layer.compute, x, layer.weight, layer.bias)
     whole, bare = (step(call, (x, *layer.parameters()), torch.randn(batch, 1024), mode) for call in calls)
-    return factor(ratio(paired_visits(lambda: (whole, bare), 1.0)).value)
+    budget = 8.0 if isinstance(layer, FORMULATIONS["broadcast"]) else 1.0  # its page faults are noisy
+    return factor(ratio(paired_visits(lambda: (whole, bare), budget)).value)
 
 
 if __name__ == "__main__":

@@ -99,6 +99,12 @@ def test_a_wrong_conv_layer_cannot_blame_the_library():
     assert findings(rounded, only="values")["values"].outcome == "fail"
 
 
+def test_a_conv_layer_that_is_wrong_once_cannot_blame_the_library():
+    offsets = iter([1])
+    flaky = made(lambda m, x, w, b: FORMULATIONS["conv_1x1"].compute(x, w, b) + next(offsets, 0))
+    assert findings(flaky, only="values")["values"].outcome == "fail"
+
+
 def test_limited_fails_only_when_strict():
     flat_only = made(lambda m, x, w, b: torch.addmm(b, x, w.T))
     (verdict,) = assert_agrees(flat_only, device="cpu", dtype="float32", only="3-D input")

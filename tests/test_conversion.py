@@ -133,6 +133,24 @@ def test_a_bad_plan_changes_nothing():
     assert "does not hold" in replace_linears(model, Wrapper).skipped["0"]
 
 
+def test_a_class_that_would_change_the_function_is_left_out():
+    class InByOut(Mine):
+        def forward(self, x):
+            return x @ self.weight + self.bias
+
+    class Bound(Mine):
+        def __init__(self, n, m):
+            super().__init__(n, m)
+            self.function = lambda x: Mine.forward(self, x)
+
+        def forward(self, x):
+            return self.function(x)
+
+    for target in InByOut, Bound:
+        assert "does not compute" in replace_linears(layer := nn.Linear(4, 4), target).skipped[""]
+        assert type(layer) is nn.Linear
+
+
 class Wrapper(nn.Sequential):
     def __init__(self, n, m):
         super().__init__(nn.Linear(n, m))

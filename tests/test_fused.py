@@ -30,6 +30,8 @@ IN_KERNELS = {
     "branches": lambda x, w: torch.where((x > w) & ~(w < -1), 1 - x, w / 3) + (x >= 0.2) * w,
     "roots": lambda x, w: (x * x + w * w + 0.1).sqrt() + (1.5 + w * w).rsqrt() / (2 + x.abs()),
     "activations": lambda x, w: (x * w).sigmoid() + functional.leaky_relu(x - w, 0.2) + (x + w).relu_(),
+    "of w alone": lambda x, w: x * (w.sigmoid() + w.relu() + w.clamp(-0.5, 0.5)) + w**2,
+    "in place on a copy": lambda x, w: x.clone().mul_(3) * w,
     "straight through": lambda x, w: x * (w + (w.sign() - w).detach()),
 }
 IN_TILES = {"sine": lambda x, w: torch.sin(x * w), "softplus": lambda x, w: functional.softplus(x - w)}
@@ -147,6 +149,35 @@ def test_an_ops_own_backward(reduce):
     assert_as_plain(*operands(19, 37, 21), Surrogate.apply, reduce)
 
 
+def test_a_backward_that_is_not_a_sum_of_rows_is_refused():
+    class Decayed(Surrogate):
+        @staticmethod
+        def backward(ctx, grad):
+            x, w = ctx.saved_tensors
+            return grad * w, (grad * x).sum(0) + 1e-4 * w
+
+    with pytest.raises(ValueError, match="elementwise"):
+        results(broadcast_reduce, *operands(5, 7, 3), Decayed.apply)
+
+
+def test_the_operator_checks_what_a_traced_graph_gives_it():
+    x, weight = operands(5, 7, 3)
+    for args in (
+        (x.repeat(1, 9), weight, None),
+        (x.float(), weight, None),
+        (x[None], weight, None),
+        (x, weight, x[0, :2]),
+    ):
+        with pytest.raises(RuntimeError, match=r"expected|same dtype"):
+            torch.ops.linearbench.reduce(*args, "product", [], "sum", False)
+
+
+def test_after_a_layer_under_autocast():
+    first, second, x = torch.nn.Linear(8, 8), BroadcastReduce(8, 4, False, op="l1"), torch.randn(3, 8)
+    with torch.autocast("cpu"):
+        assert_close(second(first(x)), plain(first(x), second.weight, "l1"))
+
+
 SCALE = 1.0
 
 
@@ -196,6 +227,7 @@ LEARNT, PER_FEATURE = torch.tensor(2.0, requires_grad=True), torch.ones(7)
         (lambda x, w: x * w * torch.rand_like(x), "elementwise"),
         (lambda x, w: x.detach().mul_(2) * w, "in place"),
         (lambda x, w: torch.from_numpy(x.detach().numpy() * 2) * w, "did not compute"),
+        (lambda x, w: (x.view(torch.int64) + w.view(torch.int64)).view(x.dtype), "elementwise"),
         (lambda x, w: 1.0, "elementwise"),
         ("l2", "product, l1, sqdist, add"),
     ],

@@ -142,6 +142,15 @@ def test_half_weight_gradient_over_many_rows(cls, device, dtype):
     assert (layer.weight.grad == 4096).all() and (layer.bias.grad == 4096).all()
 
 
+def test_a_bias_of_another_size(cls):
+    (layer, reference), x = pair(cls, 4, 3), torch.randn(2, 4)
+    layer.bias = reference.bias = nn.Parameter(torch.ones(1))
+    assert_close(layer(x), reference(x))
+    layer.bias = nn.Parameter(torch.ones(2))
+    with pytest.raises(RuntimeError):
+        layer(x)
+
+
 def test_factory_arguments(cls):
     assert nn.utils.skip_init(cls, 4, 3, dtype=torch.float64).weight.dtype == torch.float64
     assert cls(4, 3, device="meta")(torch.ones(2, 4, device="meta")).shape == (2, 3)

@@ -31,15 +31,16 @@ LAYERS = """
         def forward(self, x):
             return super().forward(x) + (len(x) == 8)
 
-    def failing(action):
+    def failing(action, batch=8):
         class Layer(torch.nn.Linear):
             def forward(self, x):
-                if len(x) == 8:
+                if len(x) == batch:
                     action()
                 return super().forward(x)
         return Layer
 
     Greedy = failing(lambda: torch.empty(1 << 60, dtype=torch.uint8))
+    Picky = failing(lambda: torch.empty(1 << 60, dtype=torch.uint8), batch=5)
     Raises = failing(lambda: open(os.path.abspath("missing.txt")))
     Segfaults = failing(lambda: ctypes.string_at(0))
     Killed = failing(lambda: os.kill(os.getpid(), signal.SIGKILL))
@@ -159,6 +160,25 @@ def test_resuming_refuses_another_environment(here):
         Job(Options(), folder, resume=True).open_record([], [], {"torch": "2.10"})
     with pytest.raises(UsageError, match="already holds"):
         Job(Options(), folder).open_record([], [], {})
+
+
+def test_a_reference_that_does_not_fit_leaves_the_layer_its_time(cli, write):
+    write("layers.py", LAYERS)
+    options = (
+        "--layer",
+        "linear",
+        "--reference",
+        "layers.py:Picky",
+        "--batch-sizes",
+        "5",
+        "--modes",
+        "forward",
+    )
+    assert cli("run", *TINY, *options, "--out", "a").returncode == 0
+    reference, layer = rows("a").values()
+    assert (reference["status"], layer["status"], layer["ratio"]) == ("out_of_memory", "ok", "") and layer[
+        "time_s"
+    ]
 
 
 def test_two_runs_cannot_share_a_folder(python, here):

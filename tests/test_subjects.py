@@ -41,10 +41,14 @@ class Transposed(nn.ConvTranspose1d):
 class Compiled(nn.Linear):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
-        self.function = torch.compile(lambda x, w, b: x @ w.T + b, backend="eager")
+        self.function = torch.compile(lambda x, w, b: x @ w.T + b, backend="eager", fullgraph=True)
 
     def forward(self, x):
         return self.function(x, self.weight, self.bias)
+
+
+def test_more_shapes_than_torch_compile_allows():
+    assert assert_agrees(Compiled, device="cpu", dtype="float32", only="odd sizes")[0].trials == 30
 
 
 def unbiased(n, m):

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -70,6 +71,12 @@ def test_the_encoders_fast_path_is_not_switched_off(timings):
         nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), {"src": torch.randn(2, 3, 8)}
     )
     assert plan == {} and list(plan.report.left_alone.values()) == ["its forward never runs"] * 3
+
+
+def test_beside_torch_compile(timings, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    network = nn.TransformerEncoderLayer(8, 2, 8)
+    assert confirmation.compiled_ratio(network, torch.randn(2, 3, 8), training=False) == timings[1][0]
 
 
 @pytest.mark.parametrize("flags", [[], ["--training"]])

@@ -14,6 +14,7 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
+from linearbench.layers.fused import FIRST_PROCESS
 from linearbench.layers.fused.cpu_kernel import (
     COUNTER_STRIDE,
     Arguments,
@@ -32,7 +33,6 @@ _WORK_PER_THREAD = 1 << 16  # elements; with fewer, waking a thread costs more t
 _THIN = 16  # rows or columns
 _SHALLOW = 64  # depth
 _OWN_MAPPING_BYTES = 32 << 20  # from here on, malloc maps fresh pages for each block
-_FIRST_PROCESS = os.getpid()
 
 
 class _Code(NamedTuple):
@@ -131,7 +131,7 @@ def _launch(code: _Code, threads: int, arguments: Sequence[int], constants: Sequ
     shared = (ctypes.c_int64 * (len(packed) // 8)).from_buffer_copy(packed)
     if threads == 1:
         code.function(shared)
-    elif os.getpid() == _FIRST_PROCESS and (parallel := _openmp()):
+    elif os.getpid() == FIRST_PROCESS and (parallel := _openmp()):
         parallel(code.function, shared, threads, 0)
     else:
         with ThreadPoolExecutor(threads) as pool:

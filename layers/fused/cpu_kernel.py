@@ -43,7 +43,7 @@ class Kernel:
         reads_c = "c" in self.roles and ("operand", self.roles.index("c")) in self.steps
         if self.winners or arithmetic > 12:
             return 2, vectors
-        return (3 if reads_c else 6 if arithmetic == 1 and self.reduce == "sum" else 4), vectors
+        return (3 if reads_c else 6 if arithmetic == 1 else 4), vectors
 
     @property
     def ends_in_product(self) -> bool:
@@ -224,9 +224,11 @@ def _tile(
 
     # A 1 that the compiler cannot see through puts the additions on the multipliers, which are idle.
     one = e.splat(e.sitofp(p.threads.at_most(1).value, e.scalar))
+    positions = e.variable(e.splat(e.trunc(k.value, INT32)))  # counted as a vector: a broadcast is slower
     with e.loop(0, depth) as step:
         b = [e.read(panel, step * kernel.panel_width + v * e.lanes) for v in range(vectors)]
-        position = e.splat(e.trunc((k + step).value, INT32))
+        position = e.load(positions)
+        e.store(e.add(position, e.integers([1] * e.lanes)), positions)
         for r in range(rows):
             a = e.splat(e.load(e.address(p.a, (i + r) * p.depth + k + step), typ=e.scalar))
             for v in range(vectors):

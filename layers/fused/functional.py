@@ -21,9 +21,8 @@ def broadcast_reduce(
     `reduce` is "sum", "max" or "min"; for the last two the gradient goes to the first winner.
     """
     check_op(op, reduce)
-    if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
-        shapes = f"{tuple(weight.shape)} and {None if bias is None else tuple(bias.shape)}"
-        raise RuntimeError(f"expected weight of shape (out, in) and bias of shape (out,), got {shapes}")
+    if x.dtype != weight.dtype and x.dtype in HALF_TYPES and torch.is_autocast_enabled(x.device.type):
+        x = x.to(weight.dtype)  # an earlier layer's output; the plain expression promotes it too
     check_operands(x, weight, bias)
     if not x.is_floating_point():
         raise RuntimeError(f"expected floating-point operands, got {x.dtype}")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from linearbench.layers.base import check_operands
 from linearbench.layers.fused import tiles
 from linearbench.layers.fused.lowering import lower
 from linearbench.layers.fused.program import WEIGHT, Program, X, Y
@@ -45,6 +46,7 @@ def _reduce(
     track: bool,
 ) -> tuple[Tensor, Tensor]:
     """The output and, if `track`, the winning k of each of its elements."""
+    _check(x, weight, bias, weight.shape[:1])
     program = trace(op, 0, x.dtype).program if op in NAMED_OPS else Program(op, tuple(constants))
     if x.numel() and weight.numel() and not why_tiled(program, x):
         y, winners = _empty_results(x, weight, bias, op, constants, reduce, track)
@@ -62,12 +64,21 @@ def _reduce(
 def _gradient(
     x: Tensor, weight: Tensor, grad: Tensor, op: str, constants: Sequence[float], axes: str
 ) -> Tensor:
+    _check(x, weight, grad, (x.shape[0], weight.shape[0]))
     program = Program(op, tuple(constants))
     if not (x.numel() and weight.numel()) or why_tiled(program, x):
         return tiles.summed(program, (x, weight, grad), (X, WEIGHT, Y), axes)
     out = _empty_gradient(x, weight, grad, op, constants, axes)
     _run(program, (x, weight, grad), None, axes, "sum", out, None)
     return out
+
+
+def _check(x: Tensor, weight: Tensor, third: Tensor | None, shape: tuple[int, ...]) -> None:
+    """A traced graph calls the operators with no layer in front, and the kernels trust their sizes."""
+    if x.dim() != 2 or (third is not None and third.shape != shape):
+        found = ", ".join(str(tuple(t.shape)) for t in (x, weight, third) if t is not None)
+        raise RuntimeError(f"expected 2-D input and a bias or gradient of shape {tuple(shape)}, got {found}")
+    check_operands(x, weight, third)
 
 
 def _run(program: Program, operands: Sequence[Tensor], bias: Tensor | None, *task: Any) -> None:

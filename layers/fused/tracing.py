@@ -24,13 +24,11 @@ NAMED_OPS: dict[str, Op] = {
     "add": lambda x, w: x + w,
 }
 
-_SAME_VALUES = {"alias", "detach", "clone", "expand", "view", "_unsafe_view", "unsqueeze", "squeeze"}
+_SAME_VALUES = {"alias", "detach", "expand", "view", "_unsafe_view", "unsqueeze", "squeeze"}
 _FILLS = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1, "new_ones": 1, "full_like": None, "fill": None}
 # Elementwise, though torch does not tag them so.
 _UNTAGGED = {"rsub", "where", "masked_fill", "floor_divide", "hardswish", "mish", "softplus", "huber_loss"}
 _UNTAGGED |= {"leaky_relu", "hardtanh", "hardsigmoid", "elu", "gelu", "silu", "threshold"}
-# What may follow a sum in a hand-written backward and still commute with our own sum.
-_LINEAR = {"neg", "mul", "div", "add", "sub"}
 # These stay in the program's text, where the compiler can fold them.
 _FOLDED = (0, 1, -1, 2, 0.5)
 
@@ -143,27 +141,29 @@ class _Tape(TorchDispatchMode):
         if name.endswith("_") and self._node(args[0]).name == "operand":
             raise ValueError("op must not change its arguments in place")
         node = self._record(func, name.rstrip("_"), args, kwargs)
-        result = func(*args, **kwargs)
+        # The stand-ins are on the CPU, wherever a closed-over number is.
+        result = func(*(arg.cpu() if isinstance(arg, Tensor) else arg for arg in args), **kwargs)
         self._traced[result.data_ptr()] = node, result
         return result
 
     def _record(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> _Node:
-        if name in _SAME_VALUES:
+        if name in _SAME_VALUES and func is not torch.ops.aten.view.dtype:
             return self._node(args[0])
         if name in _FILLS:
             fill = _FILLS[name]
             return _Node(
                 "scalar", (float(args[1] if fill is None else fill), kwargs.get("dtype") or args[0].dtype)
             )
-        if name == "_to_copy":
-            return _Node("cast", (self._node(args[0]), kwargs.get("dtype") or args[0].dtype))
+        if name in ("_to_copy", "clone"):
+            source = self._node(args[0])
+            return _Node("cast", (source, kwargs.get("dtype") or args[0].dtype), summed=source.summed)
         if name == "sum" and self.in_backward and _keeps_features(*args):
             return _Node("cast", (self._node(args[0]), args[0].dtype), summed=True)
         inputs = [self._node(arg) if isinstance(arg, Tensor) else arg for arg in args]
         summed = any(isinstance(item, _Node) and item.summed for item in inputs)
         elementwise = torch.Tag.pointwise in func.tags or name.removesuffix("_backward") in _UNTAGGED
         random = torch.Tag.nondeterministic_seeded in func.tags
-        if not elementwise or random or (summed and name not in _LINEAR):
+        if not elementwise or random or (summed and not _commutes_with_sum(name, inputs)):
             raise ValueError(f"op must be elementwise and repeatable, but it calls {func}")
         return _Node(f"{name}.{func.__name__.partition('.')[2]}", inputs, kwargs, summed)
 
@@ -202,6 +202,20 @@ class _Tape(TorchDispatchMode):
 
         encode(self._node(value))
         return Program(json.dumps(lines), tuple(constants))
+
+
+def _commutes_with_sum(name: str, inputs: list[Any]) -> bool:
+    """Whether a call on a gradient that has been summed over rows can be made on each row instead."""
+    summed = [isinstance(item, _Node) and item.summed for item in inputs]
+    zeros = [
+        item.name == "scalar" and item.args[0] == 0 if isinstance(item, _Node) else item == 0
+        for item in inputs
+    ]
+    if name in ("add", "sub", "where", "masked_fill"):
+        terms = {"where": (1, 2), "masked_fill": (0, 2)}.get(name, (0, 1))
+        return all(summed[i] or zeros[i] for i in terms) and sum(summed) == sum(summed[i] for i in terms)
+    is_linear_in_first = name in ("neg", "div") or name.endswith("_backward")
+    return sum(summed) == 1 and (name == "mul" or (is_linear_in_first and summed[0]))
 
 
 def _keeps_features(tensor: Tensor, dims: list[int] | None = None, *_: Any) -> bool:

@@ -216,7 +216,8 @@ class Emitter(ir.IRBuilder):
         primitives: dict[str, Callable[..., Value]] = {
             "add": self.fadd,
             "sub": self.fsub,
-            "mul": lambda a, b: self.fmul(a, b, flags=["contract"]),
+            # Only the last may fuse, with the sum: inner ones round as the plain expression does.
+            "mul": lambda a, b: self.fmul(a, b, flags=["contract"] * (len(values) == len(steps) - 1)),
             "div": self.fdiv,
             "neg": self.fneg,
             "abs": lambda a: self.math("fabs", a),

@@ -1,7 +1,6 @@
 """Tell a wrong layer from an honest one on an inexact convolution library."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -40,12 +39,15 @@ def inexact_backend(attempt: Callable[[], object], device: str) -> str | None:
             attempt()
     except (Mismatch, RuntimeError):
         return None
+    failures = []
 
     def fail_again(_: None) -> None:
-        with suppress(Mismatch):
+        try:
             attempt()
+        except Mismatch as mismatch:
+            failures.append(mismatch)
 
-    if not mode.saw_one:
+    backends = usage(Step(fail_again, device=device, needs_grad=True)).backend if mode.saw_one else ""
+    if not failures:  # no convolution, or a layer that is wrong only now and then
         return None
-    backends = usage(Step(fail_again, device=device, needs_grad=True)).backend.split(" + ")
-    return " or ".join(name for name in backends if name in CONV_BACKENDS.values()) or "torch's convolution"
+    return " or ".join(name for name in CONV_BACKENDS.values() if name in backends) or "torch's convolution"

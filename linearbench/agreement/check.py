@@ -105,7 +105,14 @@ class Check:
     def _finding(self, trial: Trial, verdict: Verdict) -> Finding:
         def attempt() -> float:
             exam = self._examiner(verdict, trial.id)
-            trial.run(exam)
+            try:
+                trial.run(exam)
+            except Exception as error:
+                if type(error).__name__ != "FailOnRecompileLimitHit":
+                    raise
+                # torch.compile has met too many shapes. Without fullgraph=True it would do just this.
+                with torch.compiler.set_stance("force_eager"):
+                    trial.run(exam := self._examiner(verdict, trial.id))
             return exam.worst
 
         where = f'device="{verdict.device}", dtype="{verdict.dtype}", seed={self.seed}, only="{trial.id}"'

@@ -26,9 +26,9 @@ def main(arguments: Namespace) -> int:
                     elif news.case:
                         bar.show(news.case.name, news.progress)
         except (KeyboardInterrupt, DiskError):
-            if job.resume:
+            if job.is_open:
                 print(
-                    f"What was measured is kept in {job.folder}: --resume finishes the run.",
+                    f"What was measured is kept in {job.folder}: add --resume to finish the run.",
                     file=sys.stderr,
                 )
             raise

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from linearbench.cli.progress import progress
+from linearbench.errors import one_line
 from linearbench.measure import machine
 from linearbench.report.text import counted, plain_table
 from linearbench.results.folder import claimed, make_room
@@ -24,7 +25,7 @@ def main(arguments: Namespace) -> int:
     with claimed(folder), machine.settings(arguments.device, machine.all_cores()):
         torch.manual_seed(0)
         model = load_model(arguments.model).to(arguments.device, dtype)
-        x = example_input(model, arguments.input_shape, arguments.device, dtype)
+        x = example_input(model, arguments.input_shape, arguments.device, dtype, arguments.training)
         aside = make_room(folder, ("plan.json", "tune.txt"), default=_DEFAULT_FOLDER)
         with progress() as bar:
             plan = tune(model, x, training=arguments.training, progress=bar.show)
@@ -33,9 +34,11 @@ def main(arguments: Namespace) -> int:
         lines = [f"{arguments.model} on {tuple(x.shape)}, {purpose}", *_shapes(plan), "", *_outcome(plan)]
         print("\n".join(lines))
         if arguments.compile:
-            lines.append(
-                f"torch.compile of the stock model: {_speed_up(compiled_ratio(model, x, arguments.training))}"
-            )
+            try:
+                outcome = _speed_up(compiled_ratio(model, x, arguments.training))
+            except RuntimeError as error:
+                outcome = f"failed ({one_line(error)})"
+            lines.append(f"torch.compile of the stock model: {outcome}")
             print(lines[-1])
         (folder / "tune.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
     print(

@@ -8,6 +8,7 @@ from pathlib import Path
 from linearbench.report import agreement_text
 from linearbench.report.advice import advise
 from linearbench.report.error_plot import draw_errors
+from linearbench.report.kernels_plot import draw_races
 from linearbench.report.plots import Plot, draw_run
 from linearbench.report.summary import by_setting, incomplete, remarks
 from linearbench.results import verdicts
@@ -43,6 +44,7 @@ class RunContent:
 
 def describe(record: Record, label: str, plot_folder: Path, order: Sequence[str]) -> RunContent:
     settings = by_setting(record.rows)
+    is_race = len({setting.reference for setting in settings}) > 1
     content = RunContent(
         label,
         record,
@@ -53,7 +55,9 @@ def describe(record: Record, label: str, plot_folder: Path, order: Sequence[str]
             for setting, rows in settings.items()
             if (answers := [(a.mode.replace("_", " + "), a.batches, a.choice, a.gain) for a in advise(rows)])
         ],
-        draw_run(record, plot_folder, order),
+        [draw_races(record, plot_folder / "kernels.png")]
+        if is_race
+        else draw_run(record, plot_folder, order),
         [
             _figures(f"{setting}, against {setting.reference}", rows, record)
             for setting, rows in settings.items()

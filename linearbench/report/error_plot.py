@@ -37,7 +37,7 @@ def draw_errors(verdicts: Sequence[Verdict], order: Sequence[str], path: Path) -
             style.count_ticks(axes.xaxis, widths[1::2])
             style.log_ticks(axes.yaxis, lambda value: f"{value:.0e}".replace("e-0", "e-").replace("e+00", ""))
         figure.supylabel("worst error / (|W| |x| + |b|)", fontsize=9)
-        figure.suptitle(plot.title, fontsize=10)
+        figure.suptitle(f"{plot.title} (equal errors overlap, and zero is not drawn)", fontsize=10)
         bound = Line2D([], [], color="#555555", linestyle="--", label="bound")
         style.legend(
             figure, [*style.handles(dict.fromkeys(verdict.layer for verdict in verdicts), order), bound]

@@ -1,6 +1,5 @@
 """Time, speed and memory over batch size, with a panel for each mode."""
 
-import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -17,7 +16,7 @@ from linearbench.results.record import SKIPPED, Record, Row
 from linearbench.results.table import seconds, size
 
 Band = tuple[float, float, float]  # low, value, high
-_MODE_TITLES = dict(zip(MODES, ("Forward", "Backward alone", "Forward and backward"), strict=True))
+MODE_TITLES = dict(zip(MODES, ("Forward", "Backward alone", "Forward and backward"), strict=True))
 
 
 class Quantity(NamedTuple):
@@ -33,16 +32,16 @@ class Plot(NamedTuple):
     title: str
 
 
-def _band(low: float | None, value: float | None, high: float | None) -> Band | None:
+def band_of(low: float | None, value: float | None, high: float | None) -> Band | None:
     return (low, value, high) if low and value and high else None
 
 
 def _speed(row: Row) -> Band | None:
-    band = _band(row.ratio_low, row.ratio, row.ratio_high)
+    band = band_of(row.ratio_low, row.ratio, row.ratio_high)
     return band and (1 / band[2], 1 / band[1], 1 / band[0])
 
 
-def _times(value: float) -> str:
+def times(value: float) -> str:
     return f"{value:g}×"
 
 
@@ -50,19 +49,17 @@ TIME = Quantity(
     "time",
     "Time",
     "time per call (band: quartiles)",
-    lambda r: _band(r.time_low_s, r.time_s, r.time_high_s),
+    lambda r: band_of(r.time_low_s, r.time_s, r.time_high_s),
     seconds,
 )
-SPEED = Quantity("speed", "Speed against {}", "times as fast (band: 95% interval)", _speed, _times)
+SPEED = Quantity("speed", "Speed against {}", "times as fast (band: 95% interval)", _speed, times)
 MEMORY = Quantity(
-    "memory", "Peak memory", "peak above what was live before", lambda r: _band(*[r.peak_bytes] * 3), size
+    "memory", "Peak memory", "peak above what was live before", lambda r: band_of(*[r.peak_bytes] * 3), size
 )
 
 
 def draw_run(record: Record, folder: Path, order: Sequence[str]) -> list[Plot]:
     settings = by_setting(record.rows)
-    if len({setting.reference for setting in settings}) > 1:
-        return [_draw_races(record, folder / "kernels.png")]
     return [
         _draw(record, setting, rows, quantity, folder, order)
         for setting, rows in settings.items()
@@ -88,19 +85,19 @@ def _draw(
             len(heights), len(modes), sharex=True, sharey="row", squeeze=False, height_ratios=heights
         )
         for column, mode in enumerate(modes):
-            grid[0, column].set_title(_MODE_TITLES[mode])
+            grid[0, column].set_title(MODE_TITLES[mode])
             grid[-1, column].set_xlabel("batch size")
             for layer in layers:
                 own = [row for row in rows if (row.case.mode, row.case.layer) == (mode, layer)]
                 axes = grid[-1 if split and layer in split else 0, column]
-                _line(axes, own, quantity, style.look(layer, order), layers.index(layer))
+                draw_line(axes, own, quantity, style.look(layer, order), layers.index(layer))
         for axes in grid[:, 0]:
             _widen(axes)
             style.log_ticks(axes.yaxis, quantity.unit)
         style.count_ticks(grid[0, 0].xaxis, (row.case.batch for row in rows))
         figure.supylabel(quantity.axis, fontsize=9)
-        figure.suptitle(f"{plot.title}\n{_machine(record, setting.device)}", fontsize=10)
-        style.legend(figure, style.handles(layers, order) + _missing_handle(rows))
+        figure.suptitle(f"{plot.title}\n{machine_label(record, setting.device)}", fontsize=10)
+        style.legend(figure, style.handles(layers, order) + missing_handle(rows))
     return plot
 
 
@@ -115,7 +112,7 @@ def _gap(rows: list[Row]) -> set[str]:
     }
 
 
-def _line(axes: Axes, rows: list[Row], quantity: Quantity, look: dict, slot: int) -> None:
+def draw_line(axes: Axes, rows: list[Row], quantity: Quantity, look: dict, slot: int) -> None:
     axes.set(xscale="log", yscale="log")
     rows = sorted(rows, key=lambda row: row.case.batch)
     batches = [row.case.batch for row in rows]
@@ -143,7 +140,7 @@ def _widen(axes: Axes) -> None:
         axes.set_ylim(math.sqrt(low * high / 2.5), math.sqrt(low * high * 2.5))
 
 
-def _missing_handle(rows: Sequence[Row]) -> list[Line2D]:
+def missing_handle(rows: Sequence[Row]) -> list[Line2D]:
     statuses = sorted({"skipped" if row.status in SKIPPED else row.status for row in rows} - {"ok"})
     return (
         [Line2D([], [], color="#555555", marker="x", linestyle="", label=" or ".join(statuses))]
@@ -152,38 +149,6 @@ def _missing_handle(rows: Sequence[Row]) -> list[Line2D]:
     )
 
 
-def _machine(record: Record, device: str) -> str:
+def machine_label(record: Record, device: str) -> str:
     hardware = record.environment.get("processor" if device == "cpu" else "gpu")
     return f"{hardware}, torch {record.environment.get('torch')}"
-
-
-def _draw_races(record: Record, path: Path) -> Plot:
-    """For a run with several references: each one's speed-up over the fastest of its peers."""
-    rows = [row for row in record.rows if row.case.layer != row.case.reference]
-    references, modes = (
-        list(dict.fromkeys(getattr(row.case, name) for row in rows)) for name in ("reference", "mode")
-    )
-    settings = list(dict.fromkeys(str(row.case.setting) for row in rows))
-    order = [""] * 6 + settings  # past the formulations' colours
-    lead = Quantity("", "", "", lambda row: _band(row.ratio_low, row.ratio, row.ratio_high), _times)
-    plot = Plot(path, "The fused kernels against the fastest peer at each point")
-    with style.figure(path, (max(6.5, 2.3 * len(references)), 1.2 + 2.1 * len(modes))) as figure:
-        grid = figure.subplots(len(modes), len(references), sharex="col", sharey=True, squeeze=False)
-        for (i, mode), (j, reference) in itertools.product(enumerate(modes), enumerate(references)):
-            fastest: dict[tuple[str, int], Row] = {}
-            for row in sorted(rows, key=lambda row: -(row.ratio or math.inf)):
-                if (row.case.mode, row.case.reference) == (mode, reference):
-                    fastest[str(row.case.setting), row.case.batch] = row
-            for slot, setting in enumerate(settings):
-                own = [row for (name, _), row in fastest.items() if name == setting]
-                _line(grid[i, j], own, lead, style.look(setting, order), slot)
-            grid[i, j].axhline(1, color="black", linewidth=0.8)
-            grid[0, j].set_title(reference)
-            grid[i, 0].set_ylabel(_MODE_TITLES[mode])
-            grid[-1, j].set_xlabel("batch size")
-            style.count_ticks(grid[i, j].xaxis, (batch for _, batch in fastest))
-        style.log_ticks(grid[0, 0].yaxis, _times)
-        figure.supylabel(SPEED.axis, fontsize=9)
-        figure.suptitle(f"{plot.title}\n{_machine(record, rows[0].case.device)}", fontsize=10)
-        style.legend(figure, style.handles(settings, order))
-    return plot

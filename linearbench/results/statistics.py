@@ -53,4 +53,4 @@ def is_settled(visits: Sequence[Visit], spent_s: float, budget_s: float) -> bool
         return True
     # Only every fourth visit, since each look is a chance to stop on a lucky interval.
     looks = len(visits) >= ENOUGH_VISITS and len(visits) % 4 == 0
-    return looks and bool(visits[0][1]) and ratio(visits).half_width <= TIGHT
+    return looks and all(reference for _, reference in visits) and ratio(visits).half_width <= TIGHT

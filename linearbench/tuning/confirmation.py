@@ -92,7 +92,7 @@ def model_step(
     learnt = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     def run(_: Any) -> Any:
-        result = call(through or model, example_input)
+        result = call(model if through is None else through, example_input)
         if not training:
             return result
         loss = torch.stack([tensor.float().square().mean() for tensor in _tensors(result)]).sum()

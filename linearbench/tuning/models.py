@@ -40,7 +40,9 @@ def load_model(name: str) -> nn.Module:
     return model
 
 
-def example_input(model: nn.Module, shape: tuple[int, ...] | None, device: str, dtype: torch.dtype) -> Tensor:
+def example_input(
+    model: nn.Module, shape: tuple[int, ...] | None, device: str, dtype: torch.dtype, training: bool
+) -> Tensor:
     """Token numbers if the model begins with an embedding; by default, rows or four images."""
     first = next(
         (module for module in model.modules() if next(module.parameters(False), None) is not None), None
@@ -56,7 +58,7 @@ def example_input(model: nn.Module, shape: tuple[int, ...] | None, device: str, 
         else torch.randn(shape).to(dtype)
     )
     try:
-        with torch.no_grad(), in_mode(model, False):
+        with torch.no_grad(), in_mode(model, training):
             call(model, x := x.to(device))
     except Exception as error:
         raise UsageError(
