@@ -37,6 +37,7 @@ def messages(target: str, *args: Any, timeout: float) -> Iterator[Any]:
             patience = timeout
             kind, payload = receiver.recv()
             if kind == "done":
+                child.join(10)  # so that it can clean up; a thread that it left behind is not waited for
                 return
             if kind == "error":
                 raise payload

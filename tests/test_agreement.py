@@ -127,6 +127,7 @@ def test_repeatability_is_reported_and_fails_nothing():
 
     (verdict,) = assert_agrees(made(shuffled), device="cpu", dtype="float32")
     assert (verdict.repeats, verdict.batch_invariant) == (False, False)
+    Check.of(made(shuffled)).add_error_by_width(verdict)
     assert (
         all(0 < error < bound for _, error, bound in verdict.error_by_width)
         and len(verdict.error_by_width) == 8

@@ -190,7 +190,7 @@ for name, function in {
 
 @honest
 def loop(self, x, w, b):
-    """One feature at a time, or in 32 runs if there are many."""
+    """One feature at a time, or in 32 runs if there are more."""
     total = b
     for xs, ws in zip(x.chunk(32, -1), w.chunk(32, -1), strict=True):
         total = total + xs @ ws.T

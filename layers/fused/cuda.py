@@ -41,7 +41,8 @@ def reduce_kernel(  # type: ignore[no-untyped-def]
     total = tl.full((BLOCK, BLOCK), START, c.dtype)
     winner = tl.zeros((BLOCK, BLOCK), tl.int32)
     a_next, b_next = a_ptr + i * a_i, b_ptr + j * b_j
-    for k in range(depth):
+    k = 0
+    while k < depth:  # Triton 3.5's interpreter cannot run `range(depth)` beside NumPy 2.4
         a = tl.load(a_next, mask=i < rows, other=0)
         b = tl.load(b_next, mask=j < columns, other=0)
         a_next, b_next = a_next + a_k, b_next + b_k
@@ -53,6 +54,7 @@ def reduce_kernel(  # type: ignore[no-untyped-def]
             wins = (total == total) & (beats | (value != value))
             total = tl.where(wins, value, total)
             winner = tl.where(wins, k, winner)
+        k += 1
     tl.store(out_ptr + i * columns + j, total, mask=inside)
     if TRACK:
         tl.store(winners_ptr + i * columns + j, winner, mask=inside)

@@ -135,10 +135,13 @@ class Check:
         return Finding(trial.topic, "pass")
 
     def _observe(self, verdict: Verdict) -> None:
-        # Whatever makes these raise has been reported by a trial already.
+        # Whatever makes this raise has been reported by a trial already.
         with suppress(Exception):
             verdict.repeats, verdict.batch_invariant = observations.repeatability(self._examiner(verdict, ""))
-        with suppress(Exception):
+
+    def add_error_by_width(self, verdict: Verdict) -> None:
+        """For the plot, and so only on request."""
+        with suppress(Exception), machine.settings(verdict.device), torch.random.fork_rng([]):
             points = observations.error_by_width(self._examiner(verdict, ""))
             verdict.error_by_width = [point for point in points if math.isfinite(sum(point))]
 

@@ -76,7 +76,7 @@ def _faults(probe: Probe, name: str) -> Iterator[tuple[str, Probe]]:
             ("added for every feature", width),
         ):
             yield f"the bias is {cause}", replace(probe, bias=probe.bias * factor)
-    if name == OUTPUT:
+    if name == OUTPUT and width > 1:
         for count in _remainders(width):
             kept = replace(probe, x=probe.x[..., :-count], weight=probe.weight[:, :-count])
             yield f"the last {_counted(count, 'input feature')} ignored", kept
@@ -84,7 +84,7 @@ def _faults(probe: Probe, name: str) -> Iterator[tuple[str, Probe]]:
             "the first input feature is ignored",
             replace(probe, x=probe.x[..., 1:], weight=probe.weight[:, 1:]),
         )
-    elif probe.grad.dim() == 2:
+    elif name != OUTPUT and probe.grad.dim() == 2:
         dim, noun = (1, "output feature") if name == GRAD_INPUT else (0, "row")
         for count in _remainders(probe.grad.shape[dim]):
             grad = probe.grad.clone()

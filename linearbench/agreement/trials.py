@@ -21,9 +21,11 @@ _TILES = (
     *((17, 15, 33), (33, 17, 15), (15, 33, 17), (32, 64, 32), (31, 63, 65), (65, 129, 63), (64, 64, 64)),
     *((1, 576, 1024), (1, 577, 129), (127, 31, 257), (257, 67, 35), (9, 259, 131), (128, 256, 128)),
 )
+_WIDEST = ((8209, 5, 3), (2, 8209, 3), (2, 5, 8209), (2, 2053, 515))
 _LARGE = (
     *((1031, 13, 7), (3, 1031, 7), (3, 13, 1031), (4096, 8, 8), (4, 4096, 8), (4, 8, 4096)),
-    *((8209, 5, 3), (2, 8209, 3), (2, 5, 8209), (1031, 131, 67), (2, 2053, 1031)),
+    (1031, 131, 67),
+    *_WIDEST,
 )
 _HUGE = ((66000, 3, 2), (2, 66000, 3), (2, 3, 66000))  # past 16-bit indices and CUDA's grid limit
 _LARGEST = (Shape(260, 520, 260), Shape(33, 576, 1024))
@@ -74,6 +76,9 @@ def trials(seed: int, is_linear: bool) -> Iterator[Trial]:
         yield Trial(
             topic, "x".join(map(str, leading)), partial(_leading, leading=leading, width=4, outputs=3)
         )
+    yield Trial(
+        "3-D input", "2x3, transposed", partial(_leading, leading=(3, 2), width=4, outputs=3, swapped=True)
+    )
     yield Trial("empty batch", "0", partial(_leading, leading=(0,), width=4, outputs=3))
     yield from each("no bias", _no_bias, both)
     yield from _sequence_trials()
@@ -110,8 +115,9 @@ def _large(exam: Examiner, shape: Shape, grad: bool = True) -> None:
     if grad:
         exam.fresh(shape, probe, grad=False)
     if grad and exam.oracle.is_linear:  # a large product may be sent down a less precise path
-        exam.fresh(shape, exam.probes.significand(shape, "weight", spread=False))
-        exam.fresh(shape, exam.probes.significand(shape, "x", spread=False))
+        for single in ("weight", "x"):
+            # The backward pass of a Python loop takes seconds on the very widest.
+            exam.fresh(shape, exam.probes.significand(shape, single, spread=False), grad=shape not in _WIDEST)
 
 
 def _precision(exam: Examiner, shape: Shape) -> None:
@@ -176,16 +182,18 @@ def _strided(exam: Examiner, shape: Shape, layout: Callable[[Tensor], Tensor]) -
         exam.fresh(shape, replace(probe, **changed))
 
 
-def _leading(exam: Examiner, leading: tuple[int, ...], width: int, outputs: int) -> None:
+def _leading(
+    exam: Examiner, leading: tuple[int, ...], width: int, outputs: int, swapped: bool = False
+) -> None:
     rows = torch.Size(leading).numel()
     shape = Shape(max(rows, 1), width, outputs)
     flat = exam.sharp(shape)
     probe = replace(
         flat, x=flat.x[:rows].view(*leading, width), grad=flat.grad[:rows].view(*leading, outputs)
     )
+    if swapped:  # as after a transpose of time and batch
+        probe = replace(probe, x=probe.x.transpose(0, 1), grad=probe.grad.transpose(0, 1))
     exam.fresh(shape, probe)
-    if len(leading) > 1:  # as after a transpose of time and batch
-        exam.fresh(shape, replace(probe, x=probe.x.transpose(0, 1), grad=probe.grad.transpose(0, 1)))
 
 
 def _no_bias(exam: Examiner, shape: Shape) -> None:

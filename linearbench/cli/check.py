@@ -16,7 +16,9 @@ def main(arguments: Namespace) -> int:
         if path.is_dir():
             raise UsageError(f"{path} is a folder: give the name of a file")
         path.parent.mkdir(parents=True, exist_ok=True)
-    verdicts, facts = _collect(Options(**given(arguments)), arguments.timeout)
+    verdicts, facts = _collect(
+        Options(**given(arguments)), bool(arguments.plot or arguments.json), arguments.timeout
+    )
     reproduced = all(row[-1] == "yes" for row in facts["notebook"])
     if facts["notebook"]:
         print("The notebook's example: seed 123, 4 → 2, input [1, 2, 3, 4]")
@@ -35,7 +37,7 @@ def main(arguments: Namespace) -> int:
     return 0 if reproduced and all(verdict.passes(arguments.strict) for verdict in verdicts) else 1
 
 
-def _collect(options: Options, timeout: float) -> tuple[list[Verdict], dict[str, Any]]:
+def _collect(options: Options, widths: bool, timeout: float) -> tuple[list[Verdict], dict[str, Any]]:
     """A layer that takes its worker down gets a verdict that says so, and a new worker does the rest."""
     verdicts: list[Verdict] = []
     facts: dict[str, Any] = {}
@@ -44,7 +46,7 @@ def _collect(options: Options, timeout: float) -> tuple[list[Verdict], dict[str,
             current, trial, done = None, "", {verdict.layer for verdict in verdicts}
             try:
                 for kind, news in isolation.messages(
-                    "linearbench.cli.workers:check", options, done, timeout=timeout
+                    "linearbench.cli.workers:check", options, widths, done, timeout=timeout
                 ):
                     if kind == "facts":
                         facts |= news

@@ -24,7 +24,7 @@ from linearbench.training.loop import train as train_one
 Send = Callable[[tuple[str, Any]], None]
 
 
-def check(send: Send, options: Options, done: Collection[str]) -> None:
+def check(send: Send, options: Options, widths: bool, done: Collection[str]) -> None:
     machine.devices(options.devices)
     names, order = _names(options)
     reference = options.reference or "linear"
@@ -43,6 +43,8 @@ def check(send: Send, options: Options, done: Collection[str]) -> None:
             send(("trial", (verdict, trial, (position + share) / len(names))))
 
         for verdict in one.verdicts(options.devices, options.dtypes, announce=announce):
+            if widths:
+                one.add_error_by_width(verdict)
             send(("verdict", verdict))
 
 

@@ -93,7 +93,7 @@ def _draw(
                 draw_line(axes, own, quantity, style.look(layer, order), layers.index(layer))
         for axes in grid[:, 0]:
             _widen(axes)
-            style.log_ticks(axes.yaxis, quantity.unit)
+            style.log_ticks(axes.yaxis, quantity.unit, short=axes is not grid[0, 0])
         style.count_ticks(grid[0, 0].xaxis, (row.case.batch for row in rows))
         figure.supylabel(quantity.axis, fontsize=9)
         figure.suptitle(f"{plot.title}\n{machine_label(record, setting.device)}", fontsize=10)

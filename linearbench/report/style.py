@@ -77,10 +77,11 @@ def legend(drawing: Figure, entries: list[Line2D]) -> None:
     )
 
 
-def log_ticks(axis: Axis, unit: Callable[[float], str]) -> None:
+def log_ticks(axis: Axis, unit: Callable[[float], str], short: bool = False) -> None:
     """Label a log axis in real units, at 1-2-5 if it spans too little for decades alone."""
     low, high = axis.get_view_interval()
-    steps = (1,) if high / low > 300 else (1, 2, 5) if high / low > 6 else (1, 1.5, 2, 3, 5, 7)
+    span = (high / low) ** (2 if short else 1)
+    steps = (1,) if span > 400 else (1, 2, 5) if span > 6 else (1, 1.5, 2, 3, 5, 7)
     axis.set_major_locator(ticker.LogLocator(subs=steps, numticks=15))
     axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: unit(value)))
     axis.set_minor_locator(ticker.NullLocator())
