@@ -100,8 +100,8 @@ def test_packages_and_relative_imports(write):
 
 
 def test_a_file_as_windows_saves_it(here):
-    (here / "my, layer.py").write_bytes("\ufeff# Größe\r\nfrom torch.nn import Linear as L\r\n".encode())
-    assert subject("my, layer.py:L").factory is nn.Linear
+    (here / "my, layer.PY").write_bytes("\ufeff# Größe\r\nfrom torch.nn import Linear as L\r\n".encode())
+    assert subject("my, layer.PY:L").factory is nn.Linear
 
 
 @pytest.mark.parametrize(

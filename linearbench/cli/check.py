@@ -54,7 +54,7 @@ def _collect(options: Options, widths: bool, timeout: float) -> tuple[list[Verdi
                         verdicts.append(news)
                     else:
                         current, trial, share = news
-                        bar.show(f"{current.layer} {current.dtype}", share) if share else None
+                        bar.show(f"{current.layer} {current.dtype}", share)
                 return verdicts, facts
             except isolation.WorkerLost as lost:
                 if current is None:

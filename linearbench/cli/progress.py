@@ -21,7 +21,8 @@ class Progress:
             print(f"{share:4.0%} {what}", file=sys.stderr)
 
     def say(self, line: str) -> None:
-        self._bar.write(line, file=sys.stderr)
+        if line:
+            self._bar.write(line, file=sys.stderr)
 
 
 @contextmanager

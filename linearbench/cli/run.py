@@ -22,7 +22,7 @@ def main(arguments: Namespace) -> int:
             with progress() as bar:
                 for news in supervise(job, arguments.timeout):
                     if isinstance(news, str):
-                        bar.say(news) if news else None
+                        bar.say(news)
                     elif news.case:
                         bar.show(news.case.name, news.progress)
         except (KeyboardInterrupt, DiskError):

@@ -35,7 +35,12 @@ def check(send: Send, options: Options, widths: bool, done: Collection[str]) -> 
     checks = []
     for spec, name in names.items():
         if name not in done:
-            send(("trial", (Verdict(name, specs.split(reference)[1], "", ""), "loading", 0)))
+            send(
+                (
+                    "trial",
+                    (Verdict(name, specs.split(reference)[1], "", ""), "loading", len(done) / len(names)),
+                )
+            )
             checks.append(Check.of(spec, reference, options.seed, name))
     for position, one in enumerate(checks, len(done)):
 

@@ -19,7 +19,6 @@ class Advice:
     batches: str
     choice: str
     gain: str
-    is_clear: bool
 
 
 def advise(rows: Sequence[Row]) -> list[Advice]:
@@ -38,9 +37,7 @@ def advise(rows: Sequence[Row]) -> list[Advice]:
             gains = sorted(1 / (row.ratio or 1) for row in best)
             choice = names[0] if len(names) == 1 else f"no clear winner: {', '.join(names)}"
             sizes = _span(str(best[0].case.batch), str(best[-1].case.batch))
-            advice.append(
-                Advice(mode, sizes, choice, _span(factor(gains[0]), factor(gains[-1])), len(names) == 1)
-            )
+            advice.append(Advice(mode, sizes, choice, _span(factor(gains[0]), factor(gains[-1]))))
     return advice
 
 

@@ -6,6 +6,7 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from functools import reduce
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -76,9 +77,8 @@ def _import_file(path: Path) -> ModuleType:
     name = f"{package}._{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}".lstrip(".")
     if name in sys.modules:
         return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, path)
-    if spec is None:
-        raise ImportError("not a .py file")
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
+    assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     _forget_namesakes(path.parent)
     try:

@@ -12,7 +12,7 @@ def split(spec: str) -> tuple[str, str]:
 
 
 def is_file(source: str) -> bool:
-    return source.endswith(".py") or "/" in source or "\\" in source
+    return source.lower().endswith(".py") or "/" in source or "\\" in source
 
 
 def names(specs: Iterable[str]) -> dict[str, str]:

@@ -42,7 +42,7 @@ class Layer:
     def load(self, weight: Tensor, bias: Tensor | None) -> None:
         self.weight.copy_(self.stored(weight))
         if self.bias is not None:
-            self.bias.zero_() if bias is None else self.bias.copy_(bias.reshape(self.bias.shape))
+            self.bias.copy_(torch.zeros(()) if bias is None else bias.reshape(self.bias.shape))
 
 
 @dataclass(frozen=True)
