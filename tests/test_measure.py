@@ -64,7 +64,8 @@ def test_native_memory_is_flagged():
         ctypes.memset(block, 1, 40 * MB)
         allocator.glibc().free(block)
 
-    assert usage(Step(run)).outside_bytes > 35 * MB
+    used = usage(Step(run))
+    assert used.outside_bytes > 35 * MB and used.peak_bytes == 0
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -121,7 +122,14 @@ def test_forecast(monkeypatch, batch, free, status, text):
         return Cost(1e-3 * smaller.batch, 4 * smaller.products)
 
     found, detail = Forecast(10).objection(case(batch), probe) or (None, "")
-    assert found == status and text in detail and max(probed, default=0) <= 512
+    assert found == status and text in detail and max(probed, default=0) <= batch / 4
+
+
+def test_noise_at_small_batches_skips_nothing(monkeypatch):
+    monkeypatch.setattr(machine, "free_bytes", lambda device: 4e9)
+    forecast = Forecast(10)
+    forecast.learn(case(1), Cost(0.04, 0)), forecast.learn(case(8), Cost(0.2, 0))
+    assert forecast.objection(case(1024), lambda smaller: Cost(0.05, 0)) is None
 
 
 def test_a_lean_layer_is_not_taken_for_a_broadcast(monkeypatch):

@@ -11,7 +11,7 @@ from llvmlite import binding, ir
 from linearbench.layers.fused.lowering import COMPARISONS, Steps
 
 Value = Any  # an llvmlite value
-INT, INT32, BIT = ir.IntType(64), ir.IntType(32), ir.IntType(1)
+INT, INT32 = ir.IntType(64), ir.IntType(32)
 POINTER = ir.PointerType()
 
 

@@ -42,7 +42,9 @@ class Forecast:
                 cost, is_firm = _extrapolate({batch: seen[batch] for batch in batches[-2:]}, case.batch)
                 if (needed := base / 2 + cost.peak_bytes) > free and is_firm:
                     return "skipped_memory", f"needs about {size(needed)}, and {size(free)} is free"
-                if cost.seconds > self._max_call_s and is_firm and seen[batches[-1]].seconds > 0.05:
+                # Times are noisy, so they count only from a batch that is itself fairly slow.
+                is_near = seen[batches[-1]].seconds > self._max_call_s / 5
+                if cost.seconds > self._max_call_s and is_firm and is_near:
                     limit = seconds(self._max_call_s)
                     return (
                         "skipped_time",

@@ -34,7 +34,7 @@ CONV_BACKENDS = {
 
 @dataclass(frozen=True)
 class Usage:
-    peak_bytes: int  # above what was live before the call; includes `outside_bytes`
+    peak_bytes: int  # above what was live before the call, NumPy's arrays included
     kept_bytes: int  # still live when it returned, apart from a tensor that it returned
     outside_bytes: int  # allocated outside torch: all of NumPy's, and a lower limit for native code's
     backend: str
@@ -63,10 +63,10 @@ def usage(step: Step, dtype: torch.dtype = torch.float32) -> Usage:
             raise DiskError("cannot write the profiler's trace: is the temporary folder full?") from error
     peak, kept, allocated = (*on_device(), grown) if on_gpu else _cpu_bytes(events)
     outside_peak, outside_kept = (n if n > _PYTHON_OBJECTS else 0 for n in outside())
-    if not outside_peak and grown - allocated > _RESIDENT_NOISE:
-        outside_peak = grown - allocated
     if not on_gpu:
         peak, kept = peak + outside_peak, kept + outside_kept
+    if not outside_peak and grown - allocated > _RESIDENT_NOISE:
+        outside_peak = grown - allocated  # flagged only: it is too rough to add to a figure that gates
     if isinstance(result, torch.Tensor):
         returned = result.untyped_storage().nbytes()
         kept -= -(-returned // 512) * 512 if on_gpu else returned  # CUDA's blocks come in 512s

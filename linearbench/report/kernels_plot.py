@@ -13,6 +13,7 @@ from linearbench.report.plots import (
     band_of,
     draw_line,
     machine_label,
+    mark_missing,
     missing_handle,
     times,
 )
@@ -40,7 +41,8 @@ def draw_races(record: Record, path: Path) -> Plot:
             shown += fastest.values()
             for slot, setting in enumerate(settings):
                 own = [row for (name, _), row in fastest.items() if name == setting]
-                draw_line(grid[i, j], own, lead, style.look(setting, order), slot)
+                draw_line(grid[i, j], own, lead, style.look(setting, order))
+                mark_missing(grid[i, j], own, style.look(setting, order), 0.04 + 0.04 * slot)
             grid[i, j].axhline(1, color="black", linewidth=0.8)
             grid[0, j].set_title("product" if reference == "fused" else reference)
             grid[i, 0].set_ylabel(MODE_TITLES[mode])

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
@@ -78,9 +78,10 @@ def _draw(
     reference = "nn.Linear" if setting.reference == "linear" else setting.reference
     plot = Plot(folder / f"{stem}.png", f"{quantity.title.format(reference)}: {setting}")
     # A layer that is a hundred times slower would flatten all the differences that matter.
-    split = quantity is SPEED and _gap(rows)
-    with style.figure(plot.path, (max(6.5, 3.2 * len(modes)), 4.4 if split else 3.8)) as figure:
-        heights = (2.6, 1) if split else (1,)
+    split = _gap(rows) if quantity is SPEED else set()
+    missing = [layer for layer in layers if any(r.case.layer == layer and r.status != "ok" for r in rows)]
+    heights = [2.5, *[1.0] * bool(split), *[0.08 + 0.11 * len(missing)] * bool(missing)]
+    with style.figure(plot.path, (max(6.5, 3.2 * len(modes)), 1.3 + sum(heights))) as figure:
         grid = figure.subplots(
             len(heights), len(modes), sharex=True, sharey="row", squeeze=False, height_ratios=heights
         )
@@ -89,9 +90,12 @@ def _draw(
             grid[-1, column].set_xlabel("batch size")
             for layer in layers:
                 own = [row for row in rows if (row.case.mode, row.case.layer) == (mode, layer)]
-                axes = grid[-1 if split and layer in split else 0, column]
-                draw_line(axes, own, quantity, style.look(layer, order), layers.index(layer))
-        for axes in grid[:, 0]:
+                draw_line(grid[int(layer in split), column], own, quantity, style.look(layer, order))
+                if layer in missing:  # in a strip of their own, where no one takes them for values
+                    height = (missing.index(layer) + 1) / (len(missing) + 1)
+                    mark_missing(grid[-1, column], own, style.look(layer, order), height)
+                    grid[-1, column].set(yticks=[], facecolor="#f4f4f4")
+        for axes in grid[: 1 + bool(split), 0]:
             _widen(axes)
             style.log_ticks(axes.yaxis, quantity.unit, short=axes is not grid[0, 0])
         style.count_ticks(grid[0, 0].xaxis, (row.case.batch for row in rows))
@@ -112,7 +116,7 @@ def _gap(rows: list[Row]) -> set[str]:
     }
 
 
-def draw_line(axes: Axes, rows: list[Row], quantity: Quantity, look: dict, slot: int) -> None:
+def draw_line(axes: Axes, rows: list[Row], quantity: Quantity, look: dict[str, Any]) -> None:
     axes.set(xscale="log", yscale="log")
     rows = sorted(rows, key=lambda row: row.case.batch)
     batches = [row.case.batch for row in rows]
@@ -127,11 +131,13 @@ def draw_line(axes: Axes, rows: list[Row], quantity: Quantity, look: dict, slot:
         else:
             axes.vlines(batches, low, high, color=look["color"], alpha=0.4)
         axes.dataLim.set(limits)
-    if missing := [row.case.batch for row in rows if row.status != "ok"]:
-        height = [0.97 - 0.045 * slot] * len(missing)
-        axes.plot(
-            missing, height, "x", color=look["color"], markersize=6, transform=axes.get_xaxis_transform()
-        )
+
+
+def mark_missing(axes: Axes, rows: list[Row], look: dict[str, Any], height: float) -> None:
+    batches = [row.case.batch for row in rows if row.status != "ok"]
+    axes.plot(
+        batches, [height] * len(batches), "x", color=look["color"], transform=axes.get_xaxis_transform()
+    )
 
 
 def _widen(axes: Axes) -> None:
