@@ -38,7 +38,7 @@ def _race(ours: str, *peers: str) -> Sweep:
 
 
 PRESETS = {
-    "quick": Preset((Sweep(batch_sizes=(1, 16, 128)),), budget=0.15),
+    "quick": Preset((Sweep(batch_sizes=(1, 8, 64)),), budget=0.15),
     "default": Preset((Sweep(),), budget=0.4),
     "full": Preset(
         (
