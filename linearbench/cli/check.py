@@ -54,7 +54,8 @@ def _collect(options: Options, widths: bool, timeout: float) -> tuple[list[Verdi
                         verdicts.append(news)
                     else:
                         current, trial, share = news
-                        bar.show(f"{current.layer} {current.dtype}", share)
+                        if current.dtype:  # not while it loads, which may end in a one-line error
+                            bar.show(f"{current.layer} {current.dtype}", share)
                 return verdicts, facts
             except isolation.WorkerLost as lost:
                 if current is None:
