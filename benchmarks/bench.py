@@ -41,15 +41,7 @@ class Bench:
         for casualty in job.casualties:
             for row in self.record.rows:
                 if row.status == "pending" and casualty.takes(row.case):
-                    lost = casualty.activity.case
-                    where = (
-                        ""
-                        if lost == row.case
-                        else f" in {lost.name}"
-                        if lost
-                        else f" loading {casualty.activity.layer}"
-                    )
-                    self._note(row.case, status=casualty.status, detail=casualty.detail + where)
+                    self._note(row.case, status=casualty.status, detail=casualty.explain(row.case))
 
     def row(self, case: Case) -> Row:
         return self.record.rows[self._index[case]]

@@ -29,11 +29,20 @@ class Casualty(NamedTuple):
     status: str
     detail: str
 
+    def explain(self, case: Case) -> str:
+        """The detail for a case that this takes, which may not be the one that was running."""
+        lost = self.activity.case
+        if lost is None:
+            return f"{self.detail} loading {self.activity.layer}"
+        return self.detail if lost == case else f"{self.detail} in {lost.name}"
+
     def takes(self, case: Case) -> bool:
         """Whether this case would end the same way. Each try would cost a restart, or a whole timeout."""
         layer, lost = self.activity.layer, self.activity.case
-        if layer not in (case.layer, case.reference) or lost is None:
-            return layer in (case.layer, case.reference)
+        if layer not in (case.layer, case.reference):
+            return False
+        if lost is None:
+            return True
         alike = self.status == "timeout" or case.setting == lost.setting
         return alike and case.products >= lost.products and case.needs_grad >= lost.needs_grad
 

@@ -108,9 +108,10 @@ def _run_setting(
         for case in filter(bench.is_open, cases):
             if item := tests[name].get(case):
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-                for _ in range(statistics.MOST_VISITS * (name == "test_speed" and bench.is_slow(case))):
-                    if bench.is_open(case):
-                        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+                repeats = statistics.MOST_VISITS if name == "test_speed" and bench.is_slow(case) else 0
+                while repeats and bench.is_open(case):
+                    item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+                    repeats -= 1
                 bench.progress += share / len(bench.record.rows)
             if error := session.config.stash[RUN].error:
                 raise error

@@ -97,8 +97,9 @@ class Sum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         operands = (*ctx.saved_tensors, grads[0])
+        summed = _summer(*operands)
         results = [
-            _summer(*operands)(ctx.term.partial(index, ctx.out_axes), axes, *operands) if needed else None
+            summed(ctx.term.partial(index, ctx.out_axes), axes, *operands) if needed else None
             for index, (axes, needed) in enumerate(zip(ctx.term.axes, ctx.needs_input_grad[2:], strict=True))
         ]
         return None, None, *results

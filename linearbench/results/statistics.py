@@ -47,6 +47,11 @@ def times(visits: Sequence[Visit]) -> tuple[float, float, float]:
     return low, middle, high
 
 
+def reference_time(visits: Sequence[Visit]) -> float:
+    """The median of the reference's blocks."""
+    return median(block for _, reference in visits for block in reference)
+
+
 def is_settled(visits: Sequence[Visit], spent_s: float, budget_s: float) -> bool:
     """Whether to stop sampling: the interval is tight, or the budget is spent."""
     if len(visits) >= MOST_VISITS or (len(visits) >= FEWEST_VISITS and spent_s >= budget_s):

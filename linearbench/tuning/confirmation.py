@@ -106,7 +106,7 @@ def paired_ratio(step: Step, stock: Step) -> tuple[Ratio, float]:
     with torch.set_grad_enabled(stock.needs_grad):
         budget_s = min(20, max(0.5, 30 * Stopwatch(stock).call()))
     visits = paired_visits(lambda: (step, stock), budget_s)
-    return statistics.ratio(visits), statistics.times([(b, a) for a, b in visits])[1]
+    return statistics.ratio(visits), statistics.reference_time(visits)
 
 
 def _worst_rounding(module: Any, inputs: Any, output: Tensor) -> Tensor:

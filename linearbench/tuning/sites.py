@@ -76,7 +76,7 @@ def race(site: Site, stock_key: str, keys: Sequence[str], model_bytes: int) -> d
         for key in keys:
             layer = subject(key).build(*shape[1:], site.bias, site.device, site.dtype)
             visits = paired_visits(lambda: (step(layer), step(stock)), _BUDGET_S)  # noqa: B023
-            timing = Timing(statistics.ratio(visits), statistics.times([(b, a) for a, b in visits])[1])
+            timing = Timing(statistics.ratio(visits), statistics.reference_time(visits))
             if timing.ratio.high < 1:
                 exam = Examiner(subject(stock_key), LinearOracle(), site.bias, site.device, site.dtype, 0)
                 check = check or ShapeCheck(exam, shape, any(site.gradients))
