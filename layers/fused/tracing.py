@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode  # the documented home of dispatch modes
 
 from linearbench.layers.fused.fingerprint import fingerprint
 from linearbench.layers.fused.program import WEIGHT, Program, X
+from linearbench.torch_private import TorchDispatchMode
 
 Op = Callable[[Tensor, Tensor], Tensor]
 T = TypeVar("T")

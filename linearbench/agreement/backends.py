@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode  # the documented home of dispatch modes
 
 from linearbench.agreement.judging import Mismatch
 from linearbench.measure.memory import CONV_BACKENDS, usage
 from linearbench.measure.steps import Step
+from linearbench.torch_private import TorchDispatchMode
 
 
 class _WideConvolutions(TorchDispatchMode):

@@ -1,6 +1,5 @@
 """Devices, cores and free memory, a container's limits included; and torch's settings for a case."""
 
-import importlib
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ import torch
 
 from linearbench.errors import UsageError
 from linearbench.measure import allocator
+from linearbench.torch_private import compiler_settings
 
 _MEMORY_FILES = (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes"))
 
@@ -93,7 +93,7 @@ def steady_state() -> Iterator[None]:
     """
     allocator.settle()
     limits = {"recompile_limit": 10**4, "accumulated_recompile_limit": 10**5}
-    with importlib.import_module("torch._dynamo").config.patch(automatic_dynamic_shapes=False, **limits):
+    with compiler_settings(automatic_dynamic_shapes=False, **limits):
         yield
 
 
