@@ -1,8 +1,6 @@
 """Swap a model's Linear layers for another formulation, in place."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from linearbench.copies import private_copy, random_state_kept
 from linearbench.layers.formulations import FORMULATIONS
 
 Choice = str | type[nn.Module]
@@ -31,24 +30,28 @@ def replace_linears(
     """Make Linear layers compute as `formulation`: a key, a class, or {module name: key}.
 
     The very same Parameter objects stay, so checkpoints, ties, frozen flags and a live optimizer
-    go on working. With `example_input`, the model runs once to find layers that it never calls.
+    go on working. With `example_input`, a copy of the model runs once to find layers that it never
+    calls. `replace_linears(model, "linear")` undoes a plan.
     """
     result = Replacement()
     targets = _targets(model, formulation)
     if isinstance(formulation, Mapping):
         result.skipped.update({name: "not in the plan" for name in linears(model) if name not in targets})
-    calls = None if example_input is None else linear_inputs(model, example_input)
-    called = {model.get_submodule(name) for name in calls or () if calls and calls[name]}
+    if example_input is not None:
+        calls = linear_inputs(*private_copy((model, example_input)))
+        called = {model.get_submodule(name) for name, inputs in calls.items() if inputs}
+        result.never_ran.extend(name for name in targets if model.get_submodule(name) not in called)
+    # Nothing changes until all is decided, so that an error leaves the model whole.
+    changes: list[tuple[Any, type[nn.Module], dict[str, Any]]] = []
     for name, target in targets.items():
         module = model.get_submodule(name)
-        if type(module) is target:
-            result.skipped[name] = f"already a {target.__name__}"
-        elif reason := why_irreplaceable(module) or _convert(module, target):
-            result.skipped[name] = reason
-        else:
+        try:
+            changes.append((module, target, _attributes_to_add(module, target)))
             result.replaced[name] = target.__name__
-        if calls is not None and module not in called:
-            result.never_ran.append(name)
+        except _LeftAlone as reason:
+            result.skipped[name] = str(reason)
+    for module, target, attributes in changes:
+        _become(module, target, attributes)
     return result
 
 
@@ -76,40 +79,24 @@ def call(model: Callable[..., Any], example_input: Any) -> Any:
 
 
 def linear_inputs(model: nn.Module, example_input: Any, *, grad: bool = False) -> dict[str, list[Tensor]]:
-    """For each Linear, the input of each of its calls in one pass, as meta tensors."""
+    """For each Linear, the input of each of its calls in one pass, as meta tensors.
+
+    The model and the input must be private copies: the pass may change both.
+    """
     seen: dict[str, list[Tensor]] = {name: [] for name in linears(model)}
 
-    def record(name: str, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-        layout = torch.empty_strided(input.shape, input.stride(), dtype=input.dtype, device="meta")
-        seen[name].append(layout.requires_grad_(input.requires_grad))
-        return forward(input)
+    def record(name: str, forward: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not input.is_nested:
+            layout = torch.empty_strided(input.shape, input.stride(), dtype=input.dtype, device="meta")
+            seen[name].append(layout.requires_grad_(input.requires_grad))
+        return forward(input, *args, **kwargs)
 
     # Not forward hooks: they switch off TransformerEncoderLayer's fast path, which skips its Linears.
-    patches = {module: vars(module).get("forward") for module in linears(model).values()}
-    try:
-        for name, module in linears(model).items():
-            vars(module)["forward"] = partial(record, name, module.forward)
-        with state_restored(model), torch.set_grad_enabled(grad):
-            call(model, example_input)
-    finally:
-        for module, patch in patches.items():
-            vars(module).pop("forward", None)
-            if patch:
-                vars(module)["forward"] = patch
+    for name, module in linears(model).items():
+        vars(module)["forward"] = partial(record, name, module.forward)
+    with random_state_kept(), torch.set_grad_enabled(grad):
+        call(model, example_input)
     return seen
-
-
-@contextmanager
-def state_restored(model: nn.Module) -> Iterator[None]:
-    """Undo what running a model does: running statistics move, and random numbers are drawn."""
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)]
-    try:
-        with torch.random.fork_rng({p.device for p in model.parameters() if p.is_cuda}):
-            yield
-    finally:
-        with torch.no_grad():
-            for buffer, saved in buffers:
-                buffer.copy_(saved)
 
 
 def _targets(model: nn.Module, formulation: Choice | Mapping[str, Choice]) -> dict[str, type[nn.Module]]:
@@ -131,22 +118,37 @@ def _class(choice: Choice) -> type[nn.Module]:
     return FORMULATIONS[choice]
 
 
-def _convert(module: Any, target: type[nn.Module]) -> str | None:
-    """Change the module's class, or say why not. Its hooks, mode and every reference to it stay."""
+class _LeftAlone(Exception):
+    """Why a module keeps its class."""
+
+
+def _attributes_to_add(module: Any, target: type[nn.Module]) -> dict[str, Any]:
+    """What `target`'s constructor would have set and the module lacks."""
+    if type(module) is target:
+        raise _LeftAlone(f"already a {target.__name__}")
+    if reason := why_irreplaceable(module):
+        raise _LeftAlone(reason)
     if target in FORMULATIONS.values():
-        module.__class__ = target
-        return None
+        return {}
     options = {"bias": False} if module.bias is None else {}
-    with torch.random.fork_rng([]):
+    with random_state_kept():
         fresh = target(module.in_features, module.out_features, **options)
     if _shapes(fresh) != _shapes(module) or [*fresh.children(), *fresh.buffers()]:
-        return f"{target.__name__} does not hold just this layer's parameters ({', '.join(_shapes(module))})"
+        held = ", ".join(_shapes(module))
+        raise _LeftAlone(f"{target.__name__} does not hold just this layer's parameters ({held})")
     attributes = {name: value for name, value in vars(fresh).items() if name not in vars(module)}
-    if not _computes_linear(target, module, attributes):
-        return f"{target.__name__} does not compute x @ weight.T + bias from this layer's parameters"
+    if not computes_linear(_become(private_copy(module), target, attributes)):
+        raise _LeftAlone(
+            f"{target.__name__} does not compute x @ weight.T + bias from this layer's parameters"
+        )
+    return attributes
+
+
+def _become(module: Any, target: type[nn.Module], attributes: dict[str, Any]) -> Any:
+    """Change the module's class. Its hooks, mode and every reference to it stay."""
     vars(module).update(attributes)
     module.__class__ = target
-    return None
+    return module
 
 
 def _shapes(module: nn.Module) -> dict[str, torch.Size]:
@@ -154,14 +156,16 @@ def _shapes(module: nn.Module) -> dict[str, torch.Size]:
 
 
 @torch.no_grad()
-def _computes_linear(target: type[nn.Module], module: nn.Linear, attributes: dict[str, Any]) -> bool:
-    """A class may read a square weight as in x out, or hold on to the weight that it was built with."""
-    trial: Any = copy.deepcopy(module)
-    vars(trial).update(attributes)
-    trial.__class__ = target
+def computes_linear(trial: Any) -> bool:
+    """A class may read a square weight as in x out, or hold on to the weight that it was built with.
+
+    `trial` must be a private copy: its parameters are overwritten.
+    """
     # Whole numbers this small make the comparison exact in every dtype.
     random = torch.Generator().manual_seed(0)
     for parameter in trial.parameters():
         parameter.copy_(torch.randint(-50, 50, parameter.shape, generator=random))
-    x = torch.eye(4, module.in_features).to(module.weight)
-    return x.is_meta or torch.equal(trial.forward(x), nn.functional.linear(x, trial.weight, trial.bias))
+    weight, bias = trial.weight, trial.bias
+    x = torch.eye(4, trial.in_features).to(weight)
+    with random_state_kept():
+        return x.is_meta or torch.equal(trial.forward(x), nn.functional.linear(x, weight, bias))

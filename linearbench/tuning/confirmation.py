@@ -1,7 +1,6 @@
 """Try a plan on the whole model: does it agree with the stock model, and is it faster?"""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from linearbench.agreement.oracles import relative_bound
-from linearbench.layers.replace import call, replace_linears, state_restored
+from linearbench.copies import private_copy, random_state_kept
+from linearbench.layers.replace import call, replace_linears
 from linearbench.measure.clock import Stopwatch, paired_visits
 from linearbench.measure.steps import Step
 from linearbench.results import statistics
@@ -35,64 +35,72 @@ class Confirmation:
         return None if self.ratio.high < 1 else "the whole model was not clearly faster"
 
 
-@contextmanager
-def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    """For inference, eval mode. For training, the modes as they are, unless all are eval."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        if not (training and any(modes.values())):
-            model.train(training)
-        with state_restored(model):
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+def stand_in(model: nn.Module, example_input: Any, training: bool) -> tuple[nn.Module, Any]:
+    """A private copy of a model and its input.
+
+    For inference it is in eval mode. For training its modes stay as they are, unless all are eval.
+    """
+    model, example_input = private_copy((model, example_input))
+    if not (training and any(module.training for module in model.modules())):
+        model.train(training)
+    return model, example_input
 
 
 def confirm(
     model: nn.Module, plan: Mapping[str, str], stock: Mapping[str, str], example_input: Any, training: bool
 ) -> Confirmation:
-    def outputs() -> list[Tensor]:
-        with state_restored(model), torch.set_grad_enabled(training):  # the same dropout each time
-            return [tensor.detach().double() for tensor in _tensors(call(model, example_input))]
+    def outputs(change: Callable[[nn.Module], object]) -> list[Tensor]:
+        """From a new copy, so that each pass starts from the same state and draws the same dropout."""
+        own, own_input = stand_in(model, example_input, training)
+        change(own)
+        with random_state_kept(), torch.set_grad_enabled(training):
+            return [tensor.detach().double() for tensor in _tensors(call(own, own_input))]
 
-    switch = partial(replace_linears, model)
-    with in_mode(model, training), ExitStack() as undo:
-        undo.callback(switch, stock)
-        expected = outputs()
-        with ExitStack() as hooks:
-            for name in plan:
-                hooks.enter_context(model.get_submodule(name).register_forward_hook(_worst_rounding))
-            allowed = _distance(outputs(), expected)
-        switch(plan)
-        difference = _distance(outputs(), expected)
-        tuned, original = (
-            model_step(model, example_input, training, partial(switch, keys)) for keys in (plan, stock)
-        )
-        ratio, stock_s = paired_ratio(tuned, original)
+    def add_rounding(own: nn.Module) -> None:
+        for name in plan:
+            own.get_submodule(name).register_forward_hook(_worst_rounding)
+
+    expected = outputs(lambda own: None)
+    allowed = _distance(outputs(add_rounding), expected)
+    difference = _distance(outputs(partial(replace_linears, formulation=plan)), expected)
+    timed = stand_in(model, example_input, training)
+    tuned, original = (
+        model_step(*timed, training, partial(replace_linears, timed[0], keys)) for keys in (plan, stock)
+    )
+    ratio, stock_s = paired_ratio(tuned, original)
     return Confirmation(stock_s, ratio, difference, allowed or 0.0)
 
 
 def compiled_ratio(model: nn.Module, example_input: Any, training: bool) -> Ratio:
     """The time of `torch.compile(model)` over the model's own."""
-    with in_mode(model, training):
-        compiled = model_step(model, example_input, training, through=torch.compile(model))
-        with torch.set_grad_enabled(training):
-            Stopwatch(compiled).call()
-        return paired_ratio(compiled, model_step(model, example_input, training))[0]
+    model, example_input = stand_in(model, example_input, training)
+    compiled = model_step(model, example_input, training, through=torch.compile(model))
+    with torch.set_grad_enabled(training):
+        Stopwatch(compiled).call()
+    return paired_ratio(compiled, model_step(model, example_input, training))[0]
 
 
 def model_step(
     model: nn.Module,
     example_input: Any,
     training: bool,
-    prepare: Callable[[], Any] = lambda: None,
+    switch: Callable[[], object] = lambda: None,
     through: Any = None,
 ) -> Step:
+    """Each pass gets its own copy of the input, which it may change, as it does a key-value cache."""
     learnt = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
-    def run(_: Any) -> Any:
-        result = call(model if through is None else through, example_input)
+    def prepare() -> Any:
+        switch()
+        # A pass may leave a part of its graph in a buffer, where the next backward would run into it.
+        for name, buffer in model.named_buffers() if training else ():
+            if buffer.grad_fn:
+                owner, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, buffer.detach())
+        return private_copy(example_input)
+
+    def run(fresh_input: Any) -> Any:
+        result = call(model if through is None else through, fresh_input)
         if not training:
             return result
         loss = torch.stack([tensor.float().square().mean() for tensor in _tensors(result)]).sum()

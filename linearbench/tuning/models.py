@@ -11,7 +11,7 @@ from linearbench.layers.replace import call
 from linearbench.measure import machine
 from linearbench.subjects import specs
 from linearbench.subjects.loading import load
-from linearbench.tuning.confirmation import in_mode
+from linearbench.tuning.confirmation import stand_in
 
 
 def load_model(name: str) -> nn.Module:
@@ -58,8 +58,8 @@ def example_input(
         else torch.randn(shape).to(dtype)
     )
     try:
-        with torch.no_grad(), in_mode(model, training):
-            call(model, x := x.to(device))
+        with torch.no_grad():
+            call(*stand_in(model, x := x.to(device), training))
     except Exception as error:
         raise UsageError(
             f"the model does not run on --input-shape {','.join(map(str, shape))}: {one_line(error)}"

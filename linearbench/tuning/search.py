@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
+from linearbench.copies import random_state_kept
 from linearbench.errors import UsageError
 from linearbench.layers import FORMULATIONS
 from linearbench.layers.replace import linear_inputs, linears, why_irreplaceable
-from linearbench.tuning.confirmation import Confirmation, confirm, in_mode
+from linearbench.tuning.confirmation import Confirmation, confirm, stand_in
 from linearbench.tuning.sites import Site, Timing, race
 
 _MINIMUM_GAIN = 0.05
@@ -31,6 +33,8 @@ class Report:
     confirmation: Confirmation | None = None
 
 
+@random_state_kept()
+@torch.inference_mode(False)
 def tune(
     model: nn.Module,
     example_input: Any,
@@ -39,7 +43,7 @@ def tune(
     formulations: Sequence[str] = (),
     progress: Callable[[str, float], None] = lambda what, share: None,
 ) -> Plan:
-    """The plan that makes a model fastest on this machine. The model itself is left as it was.
+    """The plan that makes a model fastest on this machine. Only copies of it and its input are run.
 
     `example_input` is a tensor, a tuple of arguments or a dict of keyword arguments. A layer is in
     the plan only if its gain is outside the noise, and the plan is empty unless the whole model
@@ -48,12 +52,11 @@ def tune(
     if unknown := [key for key in formulations if key not in FORMULATIONS]:
         raise UsageError(f"unknown formulation {unknown[0]!r}: choose from {', '.join(FORMULATIONS)}")
     plan, keys = Plan(), {cls: key for key, cls in FORMULATIONS.items()}
-    with in_mode(model, training):
-        plan.report = report = _survey(model, example_input, training)
+    plan.report = report = _survey(*stand_in(model, example_input, training), training)
     stock = {name: keys[type(module)] for name, module in linears(model).items() if name in report.sites}
     candidates = formulations or list(FORMULATIONS)
     races = {(site, stock[name]): None for name in stock for site in report.sites[name]}
-    model_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    model_bytes = sum(parameter.nbytes for parameter in model.parameters() if not is_lazy(parameter))
     for done, (site, key) in enumerate(races):
         progress(str(site.shape), 0.7 * done / len(races))
         report.timings[site, key] = race(site, key, candidates, model_bytes)
@@ -78,11 +81,12 @@ def tune(
 
 def _survey(model: nn.Module, example_input: Any, training: bool) -> Report:
     report, modules = Report({}, {}), linears(model)
+    reasons = {name: why_irreplaceable(module) for name, module in modules.items()}  # before the pass
     for name, inputs in linear_inputs(model, example_input, grad=training).items():
         module = modules[name]
         if not any(x.numel() for x in inputs):
             report.left_alone[name] = "its forward never runs"
-        elif reason := why_irreplaceable(module):
+        elif reason := reasons[name]:
             report.left_alone[name] = reason
         else:
             weight, device = module.weight, str(module.weight.device).removesuffix(":0")
