@@ -2,18 +2,22 @@ import copy
 
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 from torchvision import models
 
 from linearbench.layers import (
+    FORMULATIONS,
+    BroadcastReduce,
     FusedLinear,
     PointwiseConvLinear,
     replace_linears,
     to_conv2d,
     to_fully_convolutional,
 )
+from linearbench.layers.base import Formulation
 from linearbench.training.network import reference_cnn
 
 
@@ -110,12 +114,12 @@ def test_what_is_kept_and_what_is_left_alone():
     class Subclass(nn.Linear):
         pass
 
-    pruned, hooked = prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5), nn.Linear(4, 4).eval()
-    hooked.register_forward_hook(lambda module, args, y: y + 1)
-    model = nn.Sequential(pruned, hooked, parametrizations.weight_norm(nn.Linear(4, 4)), Subclass(4, 4))
+    pruned, shifted = prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5), nn.Linear(4, 4).eval()
+    shifted.register_forward_hook(lambda module, args, y: y + 1)
+    model = nn.Sequential(pruned, shifted, parametrizations.weight_norm(nn.Linear(4, 4)), Subclass(4, 4))
     expected = model(x := torch.randn(3, 4))
     result = replace_linears(nn.Sequential(*model, nn.LazyLinear(4)), "conv_full")
-    assert list(result.replaced) == ["0", "1"] and not hooked.training
+    assert list(result.replaced) == ["0", "1"] and not shifted.training
     assert [
         word in reason
         for word, reason in zip(("parametrization", "subclass", "lazy"), result.skipped.values(), strict=True)
@@ -179,3 +183,118 @@ def test_layers_that_never_run_are_named(build, shape, idle, total):
     result = replace_linears(model, "fused", torch.randn(shape))
     assert (len(result.never_ran), len(result.replaced) + len(result.skipped)) == (idle, total)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+def hooked(module, hook=lambda module, args, y: y.clamp(max=1e6)):
+    module.register_forward_hook(hook)
+    return module
+
+
+def patched(module):
+    stock = module.forward
+    module.forward = lambda x: 2 * stock(x)
+    return module
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Distance(Formulation):
+    @staticmethod
+    def compute(x, weight, bias):
+        return torch.cdist(x, weight) + bias
+
+
+def parametrized(module, step):
+    return parametrize.register_parametrization(module, "weight", step)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+        parametrizations.weight_norm,
+        parametrizations.spectral_norm,
+        lambda linear: prune.l1_unstructured(prune.l1_unstructured(linear, "weight", 0.5), "bias", 2),
+    ],
+)
+def test_a_worked_out_weight_is_converted_as_it_is_now(wrap, training):
+    head = nn.Sequential(nn.Flatten(), wrap(nn.Linear(12, 5)), nn.Tanh()).train(training)
+    with torch.no_grad():  # as an optimizer step would, after the hooks last ran
+        for parameter in head.parameters():
+            parameter.add_(torch.randn_like(parameter))
+    before, x = copy.deepcopy(head.state_dict()), torch.randn(2, 3, 2, 2)
+    whole, single = to_fully_convolutional(head, (3, 2, 2)), to_conv2d(head[1], (3, 2, 2))
+    assert_close(head.state_dict(), before, atol=0, rtol=0)
+    expected = head(x)
+    assert_close([whole(x).flatten(1), single(x).tanh().flatten(1)], [expected] * 2)
+    assert single.weight.requires_grad
+
+
+@pytest.mark.parametrize(
+    ("module", "cause"),
+    [
+        (hooked(nn.Linear(4, 4)), "forward hook"),
+        (patched(nn.Linear(4, 4)), "patched"),
+        (Doubled(4, 4), "forward of its own"),
+        (Distance(4, 4), "does not compute"),
+        (nn.LazyLinear(4), "lazy"),
+        (parametrized(nn.Linear(4, 4), nn.Dropout()), "at random"),
+    ],
+)
+def test_a_layer_that_may_compute_something_else_is_refused(module, cause):
+    with pytest.raises(ValueError, match=f"{type(module).__name__}: .*{cause}"):
+        to_conv2d(module)
+    with pytest.raises(ValueError, match=rf"head\[1\] \({type(module).__name__}\): .*{cause}"):
+        to_fully_convolutional(nn.Sequential(nn.Flatten(), module), (1, 2, 2))
+
+
+@pytest.mark.parametrize(
+    "module",
+    [hooked(nn.ReLU()), hooked(nn.Sequential()), hooked(nn.Flatten()), patched(nn.Tanh()), nn.Flatten(0)],
+)
+def test_the_other_modules_of_a_head_are_held_to_the_same(module):
+    with pytest.raises(ValueError, match=rf"head\[1\] \({type(module).__name__}\)"):
+        to_fully_convolutional(nn.Sequential(nn.Linear(4, 4), module), (1, 2, 2))
+
+
+def test_a_frozen_batch_norm_stays_frozen():
+    head = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3).requires_grad_(False).eval()).double()
+    head[1].running_mean.normal_()
+    converted, x = to_fully_convolutional(head, (4, 1, 1)), torch.randn(5, 4).double()
+    assert [p.requires_grad for p in converted.parameters()] == [True, True, False, False]
+    assert_close(converted(x[:, :, None, None]).flatten(1), head(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_a_model_with_a_plan_exports_to_onnx(here, dynamo):
+    model = nn.Sequential(*(nn.Linear(6, 6) for _ in FORMULATIONS), BroadcastReduce(6, 2, op="l1")).eval()
+    replace_linears(model, {str(position): key for position, key in enumerate(FORMULATIONS)})
+    sizes = {"dynamic_shapes": [{0: "batch"}]} if dynamo else {"dynamic_axes": {"x": [0]}}
+    torch.onnx.export(model, (torch.randn(2, 3, 6),), "m.onnx", input_names=["x"], dynamo=dynamo, **sizes)
+    x = torch.randn(5, 3, 6)
+    assert_close(torch.tensor(ReferenceEvaluator("m.onnx").run(None, {"x": x.numpy()})[0]), model(x))
+
+
+def test_a_plan_can_be_undone():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    replace_linears(model, {"0": "fused", "1": "conv_full"})
+    replace_linears(model, "linear")
+    assert [type(module) for module in model] == [nn.Linear] * 2
+
+
+def test_a_class_that_fails_halfway_changes_nothing():
+    class Picky(Mine):
+        def __init__(self, n, m):
+            assert n == m
+            super().__init__(n, m)
+
+    with pytest.raises(AssertionError):
+        replace_linears(model := nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), Picky)
+    assert type(model[0]) is nn.Linear

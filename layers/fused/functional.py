@@ -55,6 +55,8 @@ def check_op(op: str | Op, reduce: str) -> None:
 def fused(x: Tensor, weight: Tensor, bias: Tensor | None, op: str | Op, reduce: str) -> Tensor:
     """(batch, in), (out, in), (out,) -> (batch, out), on operands that have been checked."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if torch.onnx.is_in_onnx_export():  # no runtime has our operators
+            return _plain(x, weight, bias, op, reduce)
         if isinstance(op, str):
             return torch.ops.linearbench.reduce(x, weight, bias, op, [], reduce, reduce != "sum")[0]
         if torch.compiler.is_dynamo_compiling():
@@ -72,3 +74,11 @@ def _eager(x: Tensor, weight: Tensor, bias: Tensor | None, op: str | Op, reduce:
         return Reduce.apply(x, weight, bias, term, reduce)[0]
     program = trace(op, weight.shape[1], x.dtype).program
     return torch.ops.linearbench.reduce.default(x, weight, bias, *program, reduce, False)[0]
+
+
+def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, op: str | Op, reduce: str) -> Tensor:
+    if (op, reduce) == ("product", "sum"):
+        return torch.nn.functional.linear(x, weight, bias)
+    values = (NAMED_OPS[op] if isinstance(op, str) else op)(x.unsqueeze(-2), weight).to(x.dtype)
+    y = {"sum": values.sum, "max": values.amax, "min": values.amin}[reduce](-1)
+    return y if bias is None else y + bias
