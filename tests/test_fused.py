@@ -2,6 +2,7 @@ import functools
 import math
 import os
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
@@ -406,3 +407,35 @@ def test_triton_kernels_compile_for_hopper(op, reduce, kind, tmp_path, monkeypat
     signature = dict(zip(cuda.reduce_kernel.arg_names, types, strict=True))
     source = triton.compiler.ASTSource(cuda.reduce_kernel, signature, fixed)
     assert triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]
+
+
+TEAM = """
+import os, torch
+from linearbench.layers import FusedLinear
+
+torch.set_num_threads(16)
+layers, x = [FusedLinear(64, width) for width in (8, 100, 300, 2000)], torch.randn(40, 64)
+
+def threads_after_a_pass():
+    for layer in layers:
+        torch.ones(1 << 20).sum()
+        torch.testing.assert_close(layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias))
+        layer(x).sum().backward()
+    torch.ones(1 << 20).sum()
+    return set(os.listdir("/proc/self/task"))
+
+threads_after_a_pass()
+assert threads_after_a_pass() >= threads_after_a_pass()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="OpenMP's pool is only joined on Linux")
+def test_kernels_leave_the_thread_pool_alone(python):
+    result = python("-c", TEAM)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("op", [lambda x, w: x * w / len(x), lambda x, w: x * w * w.shape[0] ** -0.5])
+def test_an_op_that_reads_the_batch_or_output_size_is_refused(op):
+    with pytest.raises(ValueError, match="no other size"):
+        broadcast_reduce(torch.ones(4, 3), torch.ones(5, 3), op)

@@ -132,7 +132,8 @@ def _launch(code: _Code, threads: int, arguments: Sequence[int], constants: Sequ
     if threads == 1:
         code.function(shared)
     elif os.getpid() == FIRST_PROCESS and (parallel := _openmp()):
-        parallel(code.function, shared, threads, 0)
+        # Always torch's whole team: for a team of another size, OpenMP ends and remakes threads.
+        parallel(code.function, shared, torch.get_num_threads(), 0)
     else:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(code.function, [shared] * threads))

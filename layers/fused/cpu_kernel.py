@@ -144,7 +144,8 @@ def _blocks(e: Emitter, p: Arguments) -> Iterator[tuple[Index, Index, Index, Ind
     """
     across = (p.columns + p.task_columns - 1) // p.task_columns
     count = across * ((p.rows + p.task_rows - 1) // p.task_rows)
-    with e.loop(p.thread, p.thread + p.threads) as turn:
+    turns = p.threads * (p.threads - p.thread).at_most(1)  # none for a thread that is not needed
+    with e.loop(p.thread, p.thread + turns) as turn:
         owner = turn % p.threads
         counter = e.address(p.counters, owner * COUNTER_STRIDE, INT)
         first, end = count * owner // p.threads, count * (owner + 1) // p.threads

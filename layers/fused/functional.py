@@ -80,5 +80,5 @@ def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, op: str | Op, reduce:
     if (op, reduce) == ("product", "sum"):
         return torch.nn.functional.linear(x, weight, bias)
     values = (NAMED_OPS[op] if isinstance(op, str) else op)(x.unsqueeze(-2), weight).to(x.dtype)
-    y = {"sum": values.sum, "max": values.amax, "min": values.amin}[reduce](-1)
+    y = values.sum(-1) if reduce == "sum" else values.amax(-1) if reduce == "max" else values.amin(-1)
     return y if bias is None else y + bias

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -83,12 +83,23 @@ def _named(name: str, dtype: torch.dtype) -> Term:
 
 
 def _trace(op: Op, width: int, dtype: torch.dtype, differentiable: bool) -> Term:
+    record = partial(_record, op, width=width, dtype=dtype, differentiable=differentiable)
+    term = record(1, 1)
+    # Once for each op: the stand-ins' sizes are not the operands', so it must not depend on them.
+    if not (vetted := _slot("vetted", getattr(op, "__code__", None), term.program.text)):
+        if record(2, 3).program != term.program == record(1, 1).program:
+            raise ValueError("op must be elementwise: it may read shape[-1], but no other size")
+        vetted.append(term)
+    return term
+
+
+def _record(op: Op, rows: int, outputs: int, width: int, dtype: torch.dtype, differentiable: bool) -> Term:
     tape = _Tape(differentiable)
     # Of the ranks that they have in op(x.unsqueeze(-2), weight).
-    x, weight = tape.operand((1, 1, max(width, 1)), dtype), tape.operand((1, max(width, 1)), dtype)
+    x, weight = tape.operand((rows, 1, max(width, 1)), dtype), tape.operand((outputs, max(width, 1)), dtype)
     with tape:
         value = op(x, weight)
-        if not isinstance(value, Tensor) or value.shape not in (x.shape, weight.shape):
+        if not isinstance(value, Tensor) or value.shape not in (x.shape, weight.shape, (rows, *weight.shape)):
             raise ValueError("op must be elementwise: it must return a tensor of its arguments' shape")
         value = value.to(dtype)
     tape.in_backward = True
