@@ -167,3 +167,62 @@ def test_settings_are_restored():
         with machine.settings("cuda", 3, tf32):
             assert state() == (3, tf32, tf32)
     assert state() == before
+
+
+PRECISION = """
+import torch
+from torch.backends import cuda, cudnn, mkldnn
+from linearbench.measure import environment, machine, precision
+
+def state():
+    readers = torch.get_float32_matmul_precision, lambda: cudnn.allow_tf32, lambda: cuda.matmul.allow_tf32
+    found = [op.fp32_precision for op in (cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv)]
+    for read in readers:
+        try:
+            found.append(read())
+        except RuntimeError:
+            found.append("refused")
+    return found
+
+for setting in (
+    "torch.set_float32_matmul_precision('medium')",
+    "torch.set_float32_matmul_precision('highest'); cuda.matmul.fp32_precision = 'tf32'",
+    "cudnn.conv.fp32_precision = 'ieee'",
+    "torch.backends.fp32_precision = 'tf32'",
+    "cudnn.allow_tf32 = False",
+):
+    exec(setting)
+    before = state()
+    environment.environment(0)
+    with machine.settings("cuda"), precision.deterministic_convolutions():
+        assert state() == ["ieee"] * 5 + ["highest", False, False], (setting, state())
+    with machine.settings("cuda", tf32=True):
+        assert state() == ["tf32"] * 3 + ["ieee"] * 2 + ["high", True, True], (setting, state())
+    with machine.settings("cpu"):
+        assert state()[3:5] == ["ieee"] * 2
+    assert state() == before, (setting, state(), before)
+"""
+
+
+def test_either_precision_api_is_overridden_and_put_back(python):
+    result = python("-c", PRECISION)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes.", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("cuDNN error: CUDNN_STATUS_ALLOC_FAILED", True),
+        ("CUDA error: out of memory", True),
+        ("std::bad_alloc", True),
+        ("[Errno 12] Cannot allocate memory", True),
+        ("CUDA error: an illegal memory access was encountered", False),
+        ("unsupported memory format Preserve", False),
+    ],
+)
+def test_allocators_have_many_words_for_out_of_memory(text, answer):
+    wrapped = ValueError("my layer failed")
+    wrapped.__cause__ = RuntimeError(text)
+    assert machine.is_out_of_memory(wrapped.__cause__) == machine.is_out_of_memory(wrapped) == answer

@@ -31,8 +31,8 @@ def environment(seed: int, tf32: bool = False) -> dict[str, Any]:
         "mkl": torch.backends.mkl.is_available(),
         "onednn": bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled),
         "tf32": tf32,
-        "float32_matmul_precision": torch.get_float32_matmul_precision(),
-        "reduced_precision_reduction": False,  # see `machine.settings`
+        "float32_matmul_precision": "high" if tf32 else "highest",  # these are set by `precision.pinned`
+        "reduced_precision_reduction": False,
         "seed": seed,
         "commit": _commit(),
     }

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,9 +11,14 @@ import psutil
 import torch
 
 from linearbench.errors import UsageError
-from linearbench.measure import allocator
+from linearbench.measure import allocator, precision
 from linearbench.torch_private import compiler_settings
 
+_NO_MEMORY = re.compile(
+    r"out.of.memory|(not enough|insufficient) (\w+ )?memory|alloc(ation)?_failed|bad.alloc"
+    r"|(can't|cannot|could not|failed to|unable to) allocate|allocation failed",
+    re.IGNORECASE,
+)
 _MEMORY_FILES = (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes"))
 
 
@@ -55,31 +61,24 @@ def free_bytes(device: str, root: Path = Path("/")) -> int:
     return min(amounts)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whatever allocator failed, and whatever exception the layer made of that."""
+    if error is None:
+        return False
+    failed = isinstance(error, MemoryError | torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))
+    return bool(failed) or is_out_of_memory(error.__cause__)
 
 
 @contextmanager
 def settings(device: str, threads: int | None = None, tf32: bool = False) -> Iterator[None]:
-    """Set the thread count, and give CUDA's conv and matmul the same arithmetic."""
-    matmul = torch.backends.cuda.matmul
-    wanted = [
-        (matmul, "allow_tf32", tf32),
-        (torch.backends.cudnn, "allow_tf32", tf32),
-        (matmul, "allow_fp16_reduced_precision_reduction", False),
-        (matmul, "allow_bf16_reduced_precision_reduction", False),
-    ]
-    flags = [(owner, name, value, getattr(owner, name)) for owner, name, value in wanted if device != "cpu"]
+    """Set the thread count, and give conv and matmul the same arithmetic."""
     before = torch.get_num_threads()
     try:
-        for owner, name, value, _ in flags:
-            setattr(owner, name, value)
         if threads not in (None, before):
             torch.set_num_threads(threads or before)
-        yield
+        with precision.pinned(device, tf32):
+            yield
     finally:
-        for owner, name, _, old in flags:
-            setattr(owner, name, old)
         if torch.get_num_threads() != before:
             torch.set_num_threads(before)
 

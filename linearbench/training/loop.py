@@ -9,7 +9,7 @@ from time import perf_counter
 import torch
 from torch import Tensor, nn
 
-from linearbench.measure import machine, memory
+from linearbench.measure import machine, memory, precision
 from linearbench.measure.steps import Step
 from linearbench.results.curves import Curve
 from linearbench.subjects.subject import Subject
@@ -43,8 +43,7 @@ class Recipe:
 
 def train(subject: Subject, recipe: Recipe, curve: Curve) -> Iterator[bool]:
     """Fill in the curve. Yields after each step whether the test accuracy was taken."""
-    cudnn = torch.backends.cudnn
-    with machine.settings(recipe.device), cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+    with machine.settings(recipe.device), precision.deterministic_convolutions():
         curve.peak_bytes = _peak_bytes(subject, recipe)
         logits = network_with(subject, recipe.seed, recipe.device, recipe.dtype)[:-1]
         optimizer, batches = _optimizer(logits), recipe.training.random_crops(BATCH_SIZE, recipe.seed)
