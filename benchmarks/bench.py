@@ -21,6 +21,7 @@ from linearbench.results import statistics
 from linearbench.results.case import Case
 from linearbench.results.record import FAILED, SKIPPED, Row, ceiling_key
 from linearbench.results.table import size
+from linearbench.subjects.sources import SourceChanged
 
 
 class Bench:
@@ -35,8 +36,9 @@ class Bench:
         self._saved: dict[Case, int] = {}
         self._last_visited: Case | None = None
         self.progress = 0.0
-        facts = environment(job.options.seed, job.options.tf32) | {"layer_files": roster.sources or None}
+        facts = environment(job.options.seed, job.options.tf32) | {"layer_files": roster.layer_files or None}
         self.record, self.remark = job.open_record(cases, roster.names, facts)
+        self._note_sources()
         self._index = {row.case: index for index, row in enumerate(self.record.rows)}
         for casualty in job.casualties:
             for row in self.record.rows:
@@ -63,6 +65,7 @@ class Bench:
                 return
             share, remark = self._check(case)
             used = self._weigh(case)
+            self._note_sources()  # a layer may import more when it is called
             saved = self._saved_bytes(case)
             if used.outside_bytes:
                 remark = "; ".join(
@@ -93,6 +96,8 @@ class Bench:
             just_ran, self._last_visited = self._last_visited == case, case
             with allocator.fresh_large_blocks(row.peak_bytes or 0), pair.warm(known, just_ran) as rounds:
                 repeat(pair.round, rounds)
+            if case not in self._call_s:  # weighed before the run was interrupted
+                self._note_sources()
             self._call_s[case] = min(pair.visit[0])
             self._note(case, visit=pair.visit, spent_s=round(row.spent_s + perf_counter() - start, 4))
             if statistics.is_settled(row.visits, row.spent_s, self._budget_s):
@@ -161,13 +166,18 @@ class Bench:
                 yield
         except Mismatch as mismatch:
             self._fail(case, "wrong", str(mismatch))
-        except DiskError:
+        except (DiskError, SourceChanged):
             raise
         except (Exception, SystemExit) as error:
             self._fail(case, "out_of_memory" if machine.is_out_of_memory(error) else "error", one_line(error))
 
     def _fail(self, case: Case, status: str, detail: str) -> None:
+        self._note_sources()
         self._note(case, status=status, detail=detail, peak_bytes=None, saved_bytes=None)
 
     def _note(self, case: Case, **facts: Any) -> None:
         self.record.append(case=self._index[case], **facts)
+
+    def _note_sources(self) -> None:
+        if added := self._roster.sources.additions(self.record.sources):
+            self.record.append(sources=added)

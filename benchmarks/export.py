@@ -14,18 +14,16 @@ def entries(record: Record) -> list[dict[str, Any]]:
     return [_entry(row) for row in record.rows if row.status == "ok" and row.visits]
 
 
-def write_json(record: Record) -> Path:
+def facts(record: Record) -> dict[str, Any]:
+    """In place of pytest-benchmark's own, which name the host and the project's folder."""
+    commit = {"id": record.environment["commit"]}
+    return {"machine_info": record.environment, "commit_info": commit, "benchmarks": entries(record)}
+
+
+def write_json(record: Record, folder: Path) -> None:
     """From the record, since pytest-benchmark knows nothing of a worker that crashed or was resumed."""
-    document = {
-        "machine_info": record.environment,
-        "commit_info": {"id": record.environment["commit"]},
-        "benchmarks": entries(record),
-        "datetime": record.started,
-        "version": pytest_benchmark.__version__,
-    }
-    draft = record.folder / ".benchmark.json.tmp"
-    draft.write_text(json.dumps(document, separators=(",", ":")) + "\n")
-    return draft.replace(record.folder / "benchmark.json")
+    document = facts(record) | {"datetime": record.started, "version": pytest_benchmark.__version__}
+    (folder / "benchmark.json").write_text(json.dumps(document, separators=(",", ":")) + "\n")
 
 
 def _entry(row: Row) -> dict[str, Any]:

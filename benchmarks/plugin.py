@@ -19,10 +19,11 @@ from linearbench.report.summary import summary
 from linearbench.results import statistics, table
 from linearbench.results.case import Case
 from linearbench.results.folder import claimed
+from linearbench.results.ownership import drafts
 from linearbench.results.record import FAILED, SKIPPED, Row
 
 
-@dataclass
+@dataclass(eq=False)  # pytest hashes its plugins
 class Run:
     job: Job
     roster: Roster
@@ -138,8 +139,13 @@ def pytest_exception_interact(node: pytest.Item, call: pytest.CallInfo[Any]) -> 
 def pytest_sessionfinish(session: pytest.Session) -> None:
     run = session.config.stash[RUN]
     if run.bench and not isinstance(run.error, DiskError):
-        export.write_json(run.bench.record)
-        table.write_results(run.bench.record, run.job.folder)
+        try:
+            with drafts(run.job.folder) as draft:
+                export.write_json(run.bench.record, draft)
+                table.write_results(run.bench.record, draft)
+        except (UsageError, OSError) as error:
+            run.error = error
+            pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
@@ -167,7 +173,7 @@ def pytest_benchmark_group_stats(config: pytest.Config, benchmarks: list[dict[st
 
 def pytest_benchmark_update_json(config: pytest.Config, output_json: dict[str, Any]) -> None:
     if bench := config.stash[RUN].bench:
-        output_json.update(benchmarks=export.entries(bench.record), machine_info=bench.record.environment)
+        output_json.update(export.facts(bench.record))
 
 
 def _refuse_unsound(config: pytest.Config) -> None:

@@ -17,6 +17,7 @@ from linearbench.measure import machine
 from linearbench.measure.steps import Step, layer_step, share_weights
 from linearbench.results.case import Case, Setting
 from linearbench.subjects.loading import source_digest
+from linearbench.subjects.sources import Sources
 from linearbench.subjects.subject import Layer, Subject, subject
 
 
@@ -27,7 +28,8 @@ class Roster:
         cases = options.cases(list(FORMULATIONS), machine.devices(options.devices), machine.all_cores())
         self.cases = [case for case in cases if _is_installed(case.layer)]
         self.names = list(dict.fromkeys([*FORMULATIONS, *specs.values()]))
-        self.sources = {name: digest for spec, name in specs.items() if (digest := source_digest(spec))}
+        self.sources = Sources()
+        self.layer_files = {name: digest for spec, name in specs.items() if (digest := source_digest(spec))}
         self._subjects: dict[str, Subject] = {}
         unloadable = {
             casualty.activity.layer for casualty in job.casualties if casualty.activity.case is None
@@ -36,6 +38,7 @@ class Roster:
             if name not in unloadable:
                 announce(Activity(name, None))
                 self._subjects[name] = subject(spec, name)
+                self.sources.look()
         pairs = {
             (case.layer, case.reference)
             for case in self.cases

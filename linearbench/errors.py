@@ -1,6 +1,4 @@
-import os
-import re
-from pathlib import Path
+from linearbench.privacy import without_folders
 
 
 class UsageError(ValueError):
@@ -14,8 +12,4 @@ class DiskError(UsageError):
 def one_line(error: BaseException) -> str:
     """An exception's type and first line, with paths cut to the file name: records get shared."""
     first = next(iter(str(error).strip().splitlines()), "")
-    first = re.sub(r"""(['"])(?:[A-Za-z]:)?[/\\][^'"]*[/\\]""", r"\1", first)  # quoted, so it may hold spaces
-    for folder in (Path.cwd(), Path.home()):
-        first = first.replace(f"{folder}{os.sep}", "")
-    first = re.sub(r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][^/\\\s'\"()]+)+[/\\]", "", first)
-    return f"{type(error).__name__}: {first[:300]}".removesuffix(": ")
+    return f"{type(error).__name__}: {without_folders(first[:2000])[:300]}".removesuffix(": ")

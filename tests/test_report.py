@@ -59,7 +59,7 @@ def test_several_runs_stand_side_by_side(cli, stored, here):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: data.replace(b'"version":1', b'"version":2'), "has format 2"),
+        (lambda data: data.replace(b'"version":2', b'"version":3'), "has format 3"),
         (lambda data: data.replace(b'"ratio":0.5', b'"ratio":"fast"'), "damaged at line 8"),
         (lambda data: data[:50], "damaged at line 1"),
         (lambda data: b"\xff\x00\n" + data, "damaged at line 1"),

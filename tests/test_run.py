@@ -116,8 +116,10 @@ def test_a_crash_a_kill_or_a_hang_costs_only_its_own_cases(cli, write):
 def test_an_interrupted_run_opens_and_resumes(cli, here, how):
     import resource
 
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
+    def prepare():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's `&` leaves it ignored
+        if how == "full disk":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
 
     arguments = ["run", "--shape", "12x6", "--device", "cpu", "--layer", "conv_1x1", "--budget", "0.04"]
     arguments += ["--modes", "forward", "--dtype", "float32,float64,bfloat16", "--out", "a"]
@@ -126,7 +128,7 @@ def test_an_interrupted_run_opens_and_resumes(cli, here, how):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=limit_files if how == "full disk" else None,
+        preexec_fn=prepare,
     ) as process:
         path = here / "a/record.jsonl"
         while process.poll() is None and not (path.exists() and b'"status"' in path.read_bytes()):

@@ -9,7 +9,7 @@ from linearbench.agreement.calls import Results, call
 from linearbench.agreement.judging import Mismatch, judge
 from linearbench.agreement.oracles import Oracle
 from linearbench.agreement.probes import Probe, Probes, Shape
-from linearbench.errors import UsageError
+from linearbench.errors import UsageError, one_line
 from linearbench.subjects.subject import Layer, Subject
 
 
@@ -66,7 +66,7 @@ class Examiner:
             results = call(layer, probe, grad)
         except RuntimeError as error:
             if "in-place operation" in str(error):
-                raise Mismatch(str(error), cause="an operand is changed in place") from error
+                raise Mismatch(one_line(error), cause="an operand is changed in place") from error
             raise
         kept = {"input": (probe.x, before.x), "incoming gradient": (probe.grad, before.grad)}
         kept["weight"] = layer.matrix(layer.weight.detach()), before.weight

@@ -1,4 +1,6 @@
 from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,9 @@ from linearbench.errors import UsageError
 from linearbench.measure.options import Options, given
 from linearbench.report import agreement_text
 from linearbench.report.text import plain_table
+from linearbench.results.ownership import is_foreign, scratch
 from linearbench.results.verdicts import Finding, Verdict, dump
+from linearbench.subjects import specs
 
 
 def main(arguments: Namespace) -> int:
@@ -65,13 +69,39 @@ def _collect(options: Options, widths: bool, timeout: float) -> tuple[list[Verdi
 
 
 def _write(arguments: Namespace, verdicts: list[Verdict], facts: dict[str, Any]) -> list[Path]:
+    verdicts = [
+        _shareable(verdict, [*Options(**given(arguments)).layers, arguments.reference])
+        for verdict in verdicts
+    ]
     if arguments.json:
         arguments.json.write_text(dump(verdicts, facts["layers"], arguments.strict, facts["environment"]))
     if arguments.junit:
         arguments.junit.write_bytes(agreement_text.junit(verdicts, arguments.strict))
-    plots = []
-    if arguments.plot:
-        from linearbench.report.error_plot import draw_errors
-
-        plots = [plot.path for plot in draw_errors(verdicts, facts["layers"], arguments.plot)]
+    plots = _plot(arguments.plot, verdicts, facts["layers"]) if arguments.plot else []
     return [*filter(None, (arguments.json, arguments.junit)), *plots]
+
+
+def _shareable(verdict: Verdict, typed: Sequence[str | None]) -> Verdict:
+    """The terminal shows a rerun line with the SPECs as typed. A file gets them without their folders."""
+
+    def cut(rerun: str) -> str:
+        for spec in filter(None, typed):
+            rerun = rerun.replace(repr(spec), repr(specs.shareable(spec)))
+        return rerun
+
+    return replace(verdict, findings=[replace(f, rerun=cut(f.rerun)) for f in verdict.findings])
+
+
+def _plot(named: Path, verdicts: list[Verdict], layers: list[str]) -> list[Path]:
+    """As PNG and SVG. Only the file that was named may replace one of the user's."""
+    from linearbench.report.error_plot import draw_errors
+
+    written = []
+    with scratch(named.parent) as draft:
+        draw_errors(verdicts, layers, draft / named.name)
+        for path in sorted(draft.iterdir()):
+            if (target := named.with_name(path.name)) != named and is_foreign(target):
+                print(f"Kept {target}, which is your own file or has been edited.")
+            else:
+                written.append(path.replace(target))
+    return written

@@ -6,7 +6,7 @@ from linearbench.results.record import load
 
 
 def main(arguments: Namespace) -> int:
-    old, new = (load(folder, samples=False) for folder in (arguments.old, arguments.new))
+    old, new = load(arguments.old), load(arguments.new)
     changes = compare(old, new, arguments.threshold)
     print(comparison_markdown(old, new, changes, arguments.threshold, arguments.all))
     return 1 if any(change.regressed for change in changes) else 0

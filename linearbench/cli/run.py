@@ -1,7 +1,7 @@
 import sys
 from argparse import Namespace
 
-from linearbench.benchmarks.job import Job
+from linearbench.benchmarks.job import OUTPUTS, Job
 from linearbench.benchmarks.supervisor import supervise
 from linearbench.cli.progress import progress
 from linearbench.cli.report import publish
@@ -10,12 +10,14 @@ from linearbench.measure.options import Options, given
 from linearbench.report.summary import summary
 from linearbench.results import record as records
 from linearbench.results.folder import claimed
+from linearbench.results.ownership import require_ours
 
 
 def main(arguments: Namespace) -> int:
     job = Job(Options(**given(arguments)), arguments.out, arguments.resume)
     if job.resume:
         stored = records.load(job.folder).options
+        require_ours(job.folder / name for name in OUTPUTS if name not in (records.FILE_NAME, "plots"))
         job.options = job.options if given(arguments) else Options.from_stored(stored)
     with claimed(job.folder):
         try:

@@ -12,6 +12,7 @@ from linearbench.report.text import counted, plain_table
 from linearbench.results.folder import claimed, make_room
 from linearbench.results.statistics import Ratio
 from linearbench.results.table import factor, seconds
+from linearbench.subjects import specs
 from linearbench.tuning.confirmation import Confirmation, compiled_ratio
 from linearbench.tuning.models import example_input, load_model
 from linearbench.tuning.search import Plan, tune
@@ -31,7 +32,8 @@ def main(arguments: Namespace) -> int:
             plan = tune(model, x, training=arguments.training, progress=bar.show)
         (folder / "plan.json").write_text(json.dumps(plan, indent=1) + "\n")
         purpose = "training" if arguments.training else "inference"
-        lines = [f"{arguments.model} on {tuple(x.shape)}, {purpose}", *_shapes(plan), "", *_outcome(plan)]
+        title = f"{specs.shareable(arguments.model)} on {tuple(x.shape)}, {purpose}"
+        lines = [title, *_shapes(plan), "", *_outcome(plan)]
         print("\n".join(lines))
         if arguments.compile:
             try:

@@ -9,6 +9,8 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from linearbench.errors import UsageError
 from linearbench.measure import values
 from linearbench.measure.presets import PRESETS, Sweep
@@ -118,10 +120,7 @@ class Options:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Options":
-        def frozen(value: Any) -> Any:
-            return tuple(map(frozen, value)) if isinstance(value, list) else value
-
-        return cls(**{name: frozen(value) for name, value in stored.items()})
+        return msgspec.convert(stored, cls)
 
     def arguments(self) -> str:
         """The command-line arguments that give these options."""

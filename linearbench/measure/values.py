@@ -9,6 +9,7 @@ from typing import Any
 
 from linearbench.errors import UsageError
 from linearbench.results.case import ITEMSIZES, MODES
+from linearbench.subjects import specs
 
 _DTYPES = {"fp64": "float64", "f64": "float64", "double": "float64", "fp32": "float32", "f32": "float32"}
 _DTYPES |= {"float": "float32", "bf16": "bfloat16", "fp16": "float16", "f16": "float16", "half": "float16"}
@@ -87,9 +88,10 @@ def several(parse: Callable[[str], Any]) -> dict[str, Any]:
     def parse_list(text: str) -> list[Any]:
         if parse is positive and re.search(r"\d,0\d\d\b", text):
             raise ArgumentTypeError(f"commas separate values, so write {text!r} without thousands separators")
-        items = re.split("[,;]" if parse in (shape, str.strip) else r"[,;\s]", text.strip("[] "))
-        if parse is str.strip and Path(text.rpartition(":")[0]).is_file():
-            items = [text]  # the comma is part of a file's name
+        if parse is str.strip:
+            items = specs.several(text[1:-1] if re.fullmatch(r"\[.*\]", text) else text)
+        else:
+            items = re.split("[,;]" if parse is shape else r"[,;\s]", text.strip("[] "))
         if not "".join(items).strip():
             raise ArgumentTypeError("expected a value, got nothing")
         return [parse(item) for item in items if item.strip()]

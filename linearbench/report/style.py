@@ -11,6 +11,8 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from linearbench.results.ownership import PNG_METADATA, seal
+
 # Okabe and Ito's colour-blind-safe set without its yellow, then darker ones for users' layers.
 _COLOURS = (
     "#000000",
@@ -63,9 +65,10 @@ def figure(path: Path, size: tuple[float, float]) -> Iterator[Figure]:
         drawing = Figure(size, layout="constrained")
         yield drawing
         path.parent.mkdir(parents=True, exist_ok=True)
-        drawing.savefig(path.with_suffix(".png"))
+        drawing.savefig(path.with_suffix(".png"), metadata=PNG_METADATA)
         drawing.set_layout_engine("none")
         drawing.savefig(path.with_suffix(".svg"), metadata={"Date": None})
+        seal(path.with_suffix(".svg"))
 
 
 def legend(drawing: Figure, entries: list[Line2D]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from linearbench.results.ownership import scratch
 from linearbench.results.table import write_csv
 
 VERSION = 1
@@ -26,9 +27,10 @@ class Curve:
 def write_curves(folder: Path, curves: Sequence[Curve], facts: dict[str, Any]) -> None:
     """The losses go in the CSV file, and all else in the JSON file. Each is replaced atomically."""
     rows = ((curve.layer, step, loss) for curve in curves for step, loss in enumerate(curve.losses, 1))
-    write_csv(folder / ".training.tmp", ("layer", "step", "loss"), rows).replace(folder / "training.csv")
     entries = [{key: value for key, value in asdict(curve).items() if key != "losses"} for curve in curves]
-    (folder / ".training.tmp").write_text(
-        json.dumps({"version": VERSION, **facts, "curves": entries}, indent=1) + "\n"
-    )
-    (folder / ".training.tmp").replace(folder / "training.json")
+    with scratch(folder) as draft:
+        write_csv(draft / "training.csv", ("layer", "step", "loss"), rows)
+        document = {"version": VERSION, **facts, "curves": entries}
+        (draft / "training.json").write_text(json.dumps(document, indent=1) + "\n")
+        for path in list(draft.iterdir()):
+            path.replace(folder / path.name)

@@ -1,6 +1,7 @@
 """One writer to a folder at a time, and no earlier result overwritten."""
 
 import itertools
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from linearbench.errors import UsageError
 
-_LOCK = ".lock"
+_LOCK = ".linearbench.lock"
 
 
 @contextmanager
@@ -43,7 +44,7 @@ def make_room(folder: Path, names: Sequence[str], *, default: Path) -> Path | No
     The command's `default` folder is emptied into a new one beside it. Any other is refused.
     """
     if folder.resolve() != default.resolve():
-        if taken := [name for name in names if (folder / name).exists()]:
+        if taken := [name for name in names if os.path.lexists(folder / name)]:
             raise UsageError(f"{folder} already holds {taken[0]}: choose another --out, or remove the folder")
         return None
     if not (contents := _contents(folder)):

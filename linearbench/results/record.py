@@ -6,15 +6,17 @@ can cost no more than the line being written.
 
 import json
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from linearbench.errors import DiskError, UsageError, one_line
-from linearbench.results.case import ITEMSIZES, MODES, Case
+from linearbench.errors import DiskError, UsageError
+from linearbench.results import schema
+from linearbench.results.case import Case
+from linearbench.results.ownership import scratch
 
 FILE_NAME = "record.jsonl"
-VERSION = 1
+VERSION = 2
 
 SKIPPED = ("skipped_memory", "skipped_time", "out_of_memory")
 FAILED = ("wrong", "error", "crashed", "timeout", "killed")
@@ -48,9 +50,6 @@ class Row:
         return self.case.flops / self.time_s / 1e9 if self.time_s else None
 
 
-_ROW_TYPES = {f.name: f.type for f in fields(Row) if f.name not in ("case", "visits")}
-
-
 @dataclass
 class Record:
     folder: Path
@@ -61,6 +60,7 @@ class Record:
     layers: list[str]  # every formulation, then the user's layers; a position is a colour in plots
     rows: list[Row]
     ceilings: dict[str, float] = field(default_factory=dict)  # GFLOP/s, by `ceiling_key`
+    sources: set[str] = field(default_factory=set)  # digests of the code that the layers imported
 
     @property
     def pending(self) -> int:
@@ -72,12 +72,11 @@ class Record:
 
     def apply(self, event: dict[str, Any]) -> None:
         self.ceilings.update(event.get("ceilings", {}))
+        self.sources.update(event.get("sources", ()))
         for name, value in event.items():
             if name == "visit":
                 self.rows[event["case"]].visits.append((value[0], value[1]))
-            elif name not in ("case", "ceilings"):
-                if not isinstance(value, _ROW_TYPES[name]):  # type: ignore[arg-type]
-                    raise TypeError(f"{name} is {value!r}")
+            elif name not in ("case", "ceilings", "sources"):
                 setattr(self.rows[event["case"]], name, value)
 
     def append(self, **event: Any) -> None:
@@ -101,9 +100,10 @@ def create(record: Record) -> None:
     header = {
         name: getattr(record, name) for name in ("started", "command", "options", "environment", "layers")
     }
-    draft = record.folder / f".{FILE_NAME}.tmp"
-    draft.write_bytes(_line({"version": VERSION, **header, "cases": [row.case for row in record.rows]}))
-    draft.replace(record.folder / FILE_NAME)
+    cases = [row.case for row in record.rows]
+    with scratch(record.folder) as draft:
+        (draft / FILE_NAME).write_bytes(_line({"version": VERSION, **header, "cases": cases}))
+        (draft / FILE_NAME).replace(record.folder / FILE_NAME)
 
 
 def drop_torn_line(folder: Path) -> None:
@@ -111,36 +111,27 @@ def drop_torn_line(folder: Path) -> None:
     os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
 
 
-def load(folder: str | Path, *, samples: bool = True) -> Record:
-    """Open a run's folder, finished or not. The raw `samples` are most of the file."""
+def load(folder: str | Path) -> Record:
+    """Open a run's folder, finished or not."""
     folder = Path(folder)
     folder = folder.parent if folder.name == FILE_NAME else folder
     path = folder / FILE_NAME
     if not path.is_file():
         raise UsageError(f"{folder} holds no run: there is no {FILE_NAME} in it")
-    *lines, _torn = path.read_bytes().split(b"\n")
+    first, *lines = path.read_bytes().split(b"\n")
     number = 1
     try:
-        header = json.loads(lines[0])
-        if (version := header.pop("version")) > VERSION:
-            raise UsageError(f"{path} has format {version}, but this linearbench reads {VERSION}: upgrade it")
-        rows = [Row(_checked(Case(*values))) for values in header.pop("cases")]
+        schema.require_known_version(path, first, VERSION)
+        header = schema.header(first)
+        rows = [Row(case) for case in header.pop("cases")]
         record = Record(folder, **header, rows=rows)
-        for line in lines[1:]:
+        for line in lines[:-1]:  # the last is empty or torn
             number += 1
-            if line.strip() and (samples or b'"visit":' not in line):
-                record.apply(json.loads(line.decode()))
-    except UsageError:
-        raise
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UsageError(f"{path} is damaged at line {number} ({one_line(error)})") from error
+            if line.strip():
+                record.apply(schema.event(line, len(rows)))
+    except schema.DAMAGE as error:
+        raise UsageError(f"{path} is damaged at line {number}: {schema.cause(error)}") from error
     return record
-
-
-def _checked(case: Case) -> Case:
-    if case.mode not in MODES or case.dtype not in ITEMSIZES or min(case[4:8]) < 1:
-        raise ValueError(f"{case.name} is not a case")
-    return case
 
 
 def _line(value: dict[str, Any]) -> bytes:

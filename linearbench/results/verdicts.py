@@ -4,9 +4,12 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from linearbench.errors import UsageError, one_line
+import msgspec
+
+from linearbench.errors import UsageError
+from linearbench.results import schema
 
 FILE_NAME = "agreement.json"  # `report` shows a file of this name that lies beside a run
 VERSION = 1
@@ -15,7 +18,7 @@ VERSION = 1
 @dataclass(frozen=True)
 class Finding:
     property: str
-    outcome: str  # "pass", "fail", "limited", or "inexact" for a library's fault
+    outcome: Literal["pass", "fail", "limited", "inexact"]  # the last is a library's fault
     message: str = ""
     cause: str = ""
     rerun: str = ""  # Python that repeats the one trial
@@ -32,7 +35,7 @@ class Verdict:
     error_over_bound: float = 0.0
     repeats: bool | None = None
     batch_invariant: bool | None = None
-    error_by_width: list[tuple[int, float, float]] = field(default_factory=list)
+    error_by_width: list[tuple[schema.Count, schema.Amount, schema.Positive]] = field(default_factory=list)
 
     def having(self, *outcomes: str) -> list[Finding]:
         return [finding for finding in self.findings if finding.outcome in outcomes]
@@ -60,19 +63,17 @@ def dump(
     return json.dumps({**head, "verdicts": entries}, indent=1) + "\n"
 
 
+@dataclass
+class _Stored:
+    layers: list[str]
+    verdicts: list[Verdict]
+
+
 def load(path: Path) -> tuple[list[Verdict], list[str]]:
     """The verdicts, and the order of layers that gives each its colour."""
     try:
-        stored = json.loads(path.read_bytes())
-        if stored["version"] > VERSION:
-            raise UsageError(
-                f"{path} has format {stored['version']}, but this linearbench reads {VERSION}: upgrade it"
-            )
-        for entry in stored["verdicts"]:
-            del entry["outcome"]
-            entry["findings"] = [Finding(**finding) for finding in entry["findings"]]
-        return [Verdict(**entry) for entry in stored["verdicts"]], stored["layers"]
-    except UsageError:
-        raise
-    except (ValueError, LookupError, TypeError) as error:
-        raise UsageError(f"{path} is damaged ({one_line(error)})") from error
+        schema.require_known_version(path, content := path.read_bytes(), VERSION)
+        stored = msgspec.json.decode(content, type=_Stored)
+    except schema.DAMAGE as error:
+        raise UsageError(f"{path} is damaged: {schema.cause(error)}") from error
+    return stored.verdicts, list(dict.fromkeys([*stored.layers, *(v.layer for v in stored.verdicts)]))

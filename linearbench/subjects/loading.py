@@ -1,6 +1,5 @@
 """Import what a SPEC names."""
 
-import hashlib
 import importlib
 import importlib.util
 import sys
@@ -14,6 +13,7 @@ from typing import Any
 from linearbench.errors import UsageError, one_line
 from linearbench.layers import FORMULATIONS
 from linearbench.subjects import specs
+from linearbench.subjects.sources import digest
 
 
 def load(spec: str) -> Callable[..., Any]:
@@ -44,11 +44,7 @@ def source_digest(spec: str) -> str | None:
     """Tells whether a user's file has changed between the two halves of a resumed run."""
     source, _ = specs.split(spec)
     path = Path(source).expanduser()
-    return (
-        hashlib.sha256(path.read_bytes()).hexdigest()[:12]
-        if specs.is_file(source) and path.is_file()
-        else None
-    )
+    return digest(path.read_bytes()) if specs.is_file(source) and path.is_file() else None
 
 
 def _import(source: str) -> ModuleType:
@@ -74,7 +70,7 @@ def _import_file(path: Path) -> ModuleType:
         root = root.parent
     _search(Path.cwd(), root, path.parent)
     package = ".".join(path.parent.relative_to(root).parts)
-    name = f"{package}._{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}".lstrip(".")
+    name = f"{package}._{digest(bytes(path) + path.read_bytes())}".lstrip(".")
     if name in sys.modules:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))

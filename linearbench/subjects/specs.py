@@ -1,8 +1,11 @@
 """A SPEC is a key of `FORMULATIONS`, `package.module:Name` or `path/to/file.py:Name`."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+
+from linearbench.privacy import shareable_path
 
 
 def split(spec: str) -> tuple[str, str]:
@@ -15,29 +18,52 @@ def is_file(source: str) -> bool:
     return source.lower().endswith(".py") or "/" in source or "\\" in source
 
 
+def several(text: str) -> list[str]:
+    """The SPECs in a list with commas or semicolons, which a file's name may hold too."""
+    pieces, found = re.split("([,;])", text), []
+    while pieces:
+        runs = ("".join(pieces[:count]) for count in range(len(pieces), 1, -2))
+        spec = next((run for run in runs if _names_a_file(run)), pieces[0])
+        pieces = pieces[len(re.split("([,;])", spec)) + 1 :]
+        found.append(spec.strip())
+    return [spec for spec in found if spec]
+
+
+def _names_a_file(spec: str) -> bool:
+    source, attribute = split(spec)
+    return not re.search("[,;]", attribute) and Path(source).expanduser().is_file()
+
+
 def names(specs: Iterable[str]) -> dict[str, str]:
-    """The name of each in results: `Name`, with as much of its place as tells it from a namesake."""
-    parts = {spec: _parts(spec) for spec in specs}
-    result = {}
-    for spec, own in parts.items():
-        for count in range(1, len(own) + 1):
-            if Counter(other[-count:] for other in set(parts.values()))[own[-count:]] == 1:
-                break
-        result[spec] = ".".join(own[-count:])
-    return result
+    """The name of each in results: `Name`, with as much of its place as tells it from a namesake.
+
+    Folders outside the current one are never used, so namesakes there are numbered.
+    """
+    places = {spec: _place(spec) for spec in specs}
+    parts = {place: _parts(spec) for spec, place in places.items()}
+    labels, used = {}, Counter[str]()
+    for place, own in parts.items():
+        others = set(parts.values()) - {own}
+        tails = (own[-count:] for count in range(1, len(own) + 1))
+        label = ".".join(next((tail for tail in tails if all(o[-len(tail) :] != tail for o in others)), own))
+        used[label] += 1
+        labels[place] = label if used[label] == 1 else f"{label} #{used[label]}"
+    return {spec: labels[place] for spec, place in places.items()}
 
 
 def shareable(spec: str) -> str:
     """The SPEC without the user's folders: relative to the current one, or else the file name."""
     source, attribute = split(spec)
-    if not is_file(source):
-        return spec
-    path, here = Path(source).expanduser().resolve(), Path.cwd().resolve()
-    return f"{path.relative_to(here).as_posix() if path.is_relative_to(here) else path.name}:{attribute}"
+    return f"{shareable_path(Path(source))}:{attribute}" if is_file(source) else spec
+
+
+def _place(spec: str) -> tuple[Path | str, str]:
+    source, attribute = split(spec)
+    return Path(source).expanduser().resolve() if is_file(source) else source, attribute
 
 
 def _parts(spec: str) -> tuple[str, ...]:
-    source, attribute = split(spec)
-    if is_file(source):
-        return *Path(source).expanduser().resolve().with_suffix("").parts, attribute
+    source, attribute = split(shareable(spec))
+    if is_file(split(spec)[0]):
+        return *Path(source).with_suffix("").parts, attribute
     return *filter(None, source.split(".")), attribute

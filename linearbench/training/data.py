@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from linearbench.errors import UsageError, one_line
+from linearbench.results.ownership import scratch
 from linearbench.training.network import CLASSES, CROP
 
 DATASETS = {"fashion-mnist": "FashionMNIST", "mnist": "MNIST"}  # torchvision's class and folder
@@ -70,11 +71,15 @@ def identify(test: Split) -> str:
 
 
 def _download(name: str) -> None:
+    """Into a folder of its own first: torchvision would unpack over files that are already there."""
+    if (DOWNLOADS / name).exists():
+        return
     try:
         import torchvision.datasets
 
-        with redirect_stdout(stderr):
-            getattr(torchvision.datasets, name)(DOWNLOADS, download=True)
+        with redirect_stdout(stderr), scratch(DOWNLOADS) as draft:
+            getattr(torchvision.datasets, name)(draft, download=True)
+            (draft / name).rename(DOWNLOADS / name)
     except (ImportError, OSError, RuntimeError, EOFError) as error:
         raise UsageError(
             f"cannot download {name} ({one_line(error)}): give --data DIR with its four IDX files"
