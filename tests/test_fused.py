@@ -439,3 +439,8 @@ def test_kernels_leave_the_thread_pool_alone(python):
 def test_an_op_that_reads_the_batch_or_output_size_is_refused(op):
     with pytest.raises(ValueError, match="no other size"):
         broadcast_reduce(torch.ones(4, 3), torch.ones(5, 3), op)
+
+
+def test_the_second_derivative_of_a_kink_is_zero():
+    x, weight = (torch.randn(rows, 4, dtype=torch.float64, requires_grad=True) for rows in (3, 5))
+    assert torch.autograd.gradgradcheck(lambda x, w: broadcast_reduce(x, w, "l1"), (x, weight))

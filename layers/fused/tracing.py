@@ -181,6 +181,8 @@ class _Tape(TorchDispatchMode):
     def _node(self, tensor: Tensor) -> _Node:
         if tensor.data_ptr() in self._traced:
             return self._traced[tensor.data_ptr()][0]
+        if self.in_backward and not tensor.any():  # autograd makes the derivative of `sgn` from nothing
+            return _Node("scalar", (0.0, tensor.dtype))
         if tensor.numel() != 1 or tensor.dim() > 1:
             raise ValueError(
                 f"op uses a tensor of shape {tuple(tensor.shape)} that torch did not compute from its "
