@@ -60,6 +60,11 @@ class Bench:
         if not self.is_open(case) or self.row(case).peak_bytes is not None:
             return
         with self._attempt(case):
+            if labels := self._roster.labels(case):
+                self._note(case, **labels)
+            if case.needs_grad and not self._roster.has_backward(case):
+                self._note(case, status="no_backward", detail="it gives no gradient")
+                return
             if objection := self._forecast.objection(case, self._probe):
                 self._note(case, status=objection[0], detail=objection[1])
                 return
@@ -88,9 +93,7 @@ class Bench:
             alone = partner == case or (
                 partner in self._index and self.row(partner).status in SKIPPED + FAILED
             )
-            layer, *others = self._roster.steps(
-                case, *([case.layer] if alone else [case.layer, case.reference])
-            )
+            layer, *others = self._roster.steps(case, paired=not alone)
             pair = Pair(layer, next(iter(others), None), len(row.visits), self._budget_s)
             known = [self._call_s.get(own) for own in (case, partner)]
             just_ran, self._last_visited = self._last_visited == case, case
@@ -138,7 +141,7 @@ class Bench:
         return outcome
 
     def _weigh(self, case: Case) -> memory.Usage:
-        used = memory.usage(self._roster.steps(case, case.layer)[0], getattr(torch, case.dtype))
+        used = memory.usage(self._roster.steps(case)[0], getattr(torch, case.dtype))
         self._forecast.learn(case, Cost(used.seconds, used.peak_bytes))
         self._call_s[case] = used.seconds
         return used
@@ -146,13 +149,13 @@ class Bench:
     def _saved_bytes(self, case: Case) -> int:
         key = case._replace(mode="backward")
         if case.needs_grad and key not in self._saved:
-            (step,) = self._roster.steps(key, case.layer)
+            (step,) = self._roster.steps(key)
             forward = Step(lambda _: step.prepare(), device=step.device, needs_grad=True)
             self._saved[key] = memory.usage(forward).kept_bytes
         return self._saved[key] if case.needs_grad else 0
 
     def _probe(self, case: Case) -> Cost:
-        (step,) = self._roster.steps(case, case.layer)
+        (step,) = self._roster.steps(case)
         with torch.set_grad_enabled(step.needs_grad):
             Stopwatch(step).call()  # it may compile
         used = memory.usage(step)

@@ -2,97 +2,174 @@
 
 import importlib.util
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from linearbench.agreement.at_shape import ShapeCheck
-from linearbench.agreement.examiner import Examiner, shared_bias
-from linearbench.agreement.oracles import oracle_for
-from linearbench.agreement.probes import Probe, Probes, Shape
+from linearbench.agreement.at_shape import ShapeCheck, is_affordable
+from linearbench.agreement.examiner import Examiner
+from linearbench.agreement.filling import Builder
+from linearbench.agreement.judging import Mismatch, NoReference
+from linearbench.agreement.probes import Probe, Shape
+from linearbench.agreement.remarks import NOT_LINEAR
+from linearbench.agreement.standard import Standard
+from linearbench.agreement.trials import trials
 from linearbench.benchmarks.job import Activity, Job
+from linearbench.benchmarks.lineup import Lineup
 from linearbench.layers import FORMULATIONS
 from linearbench.measure import machine
 from linearbench.measure.steps import Step, layer_step, share_weights
-from linearbench.results.case import Case, Setting
+from linearbench.results.case import SELF, Case
+from linearbench.results.properties import Property
+from linearbench.subjects.layer import Layer
 from linearbench.subjects.loading import source_digest
 from linearbench.subjects.sources import Sources
-from linearbench.subjects.subject import Layer, Subject, subject
 
 
 class Roster:
     def __init__(self, job: Job, announce: Callable[[Activity], None]):
         self._options = options = job.options
-        specs = options.specs(list(FORMULATIONS))
-        cases = options.cases(list(FORMULATIONS), machine.devices(options.devices), machine.all_cores())
-        self.cases = [case for case in cases if _is_installed(case.layer)]
-        self.names = list(dict.fromkeys([*FORMULATIONS, *specs.values()]))
-        self.sources = Sources()
-        self.layer_files = {name: digest for spec, name in specs.items() if (digest := source_digest(spec))}
-        self._subjects: dict[str, Subject] = {}
-        unloadable = {
-            casualty.activity.layer for casualty in job.casualties if casualty.activity.case is None
-        }
-        for spec, name in specs.items():
-            if name not in unloadable:
-                announce(Activity(name, None))
-                self._subjects[name] = subject(spec, name)
-                self.sources.look()
-        pairs = {
-            (case.layer, case.reference)
-            for case in self.cases
-            if not {case.layer, case.reference} & unloadable
-        }
-        self._bias = {pair: shared_bias(*(self._subjects[name] for name in pair)) for pair in pairs}
-        self._oracles = {}
-        for name in {reference for _, reference in pairs}:
+        devices, self.sources = machine.devices(options.devices), Sources()
+
+        def begin(name: str) -> None:
+            self.sources.look()
             announce(Activity(name, None))
-            self._oracles[name] = oracle_for(self._subjects[name], options.tf32)
-        self._build, self._data = cache(self._build_layer), cache(self._random_data)
-        self._shape_check = lru_cache(maxsize=1)(self._new_shape_check)
+
+        lost = {casualty.activity.layer for casualty in job.casualties if casualty.activity.case is None}
+        self._lineup = lineup = Lineup(options, lost, begin)
+        self.layer_files = {
+            name: digest for spec, name in lineup.specs.items() if (digest := source_digest(spec))
+        }
+        self.names = list(dict.fromkeys([*FORMULATIONS, *lineup.specs.values()]))
+        self.cases = options.cases(
+            list(FORMULATIONS),
+            devices,
+            machine.all_cores(),
+            lambda case: lineup.adapt(case) if _is_installed(case.layer) else (),
+        )
+        for case in self.cases:
+            if not {case.layer, case.reference} & lost:
+                lineup.standard(case)
+        self._kept: dict[Any, Any] = {}  # the layers and data of one setting
+        self._last_check: tuple[Any, ShapeCheck] | None = None
+        self._gradient_fault = cache(self._differences)
 
     def release(self) -> None:
         """Let go of one setting's tensors before the next begins."""
-        for cached in (self._build, self._data, self._shape_check):
-            cached.cache_clear()
+        self._kept, self._last_check = {}, None
+
+    def labels(self, case: Case) -> dict[str, Any]:
+        """What a row must say of a layer that is not just another form of its reference."""
+        standard = self._lineup.standard(case)
+        labels = {"checked_against": SELF} if standard.is_self else {}
+        return labels | ({} if standard.reference.has_one_weight else {"one_product": False})
+
+    def has_backward(self, case: Case) -> bool:
+        return self._lineup.standard(case).traits.differentiable
 
     def check(self, case: Case) -> tuple[float | None, str]:
-        bias = self._bias[case.layer, case.reference]
-        check = self._shape_check(case.setting, case.batch, case.needs_grad, bias)
-        layer = self._build(case.layer, case.setting, bias)
-        for parameter in layer.parameters:  # the probes must not go into shared buffers
-            parameter.data = torch.empty_like(parameter)
-        return check.run(layer)
+        """The worst error over its bound, and a note. Raises `Mismatch` if the layer is wrong."""
+        small = self._lineup.standard(case)
+        standard = small.as_given if is_affordable(small.as_given, _shape(small, case)) else small
+        layer = self._built(standard.build, case)
+        for parameter in layer.module.parameters() if standard.oracle.is_linear else ():
+            parameter.data = torch.empty_like(parameter)  # the probes must not go into shared buffers
+        key = _data_key(standard, case), case.batch, case.needs_grad
+        if not self._last_check or self._last_check[0] != key:
+            self._last_check = None  # first, so that two are never held
+            self._last_check = (
+                key,
+                ShapeCheck(self._examiner(standard, case), _shape(standard, case), case.needs_grad),
+            )
+        try:
+            share, note = self._last_check[1].run(layer)
+        except Mismatch as mismatch:
+            is_unasked = not self._options.reference and case.reference == "linear" and not standard.is_self
+            raise Mismatch(f"{mismatch}; {NOT_LINEAR}" if is_unasked else str(mismatch)) from None
+        if case.needs_grad and (fault := self._gradient_fault(small, case.device)):
+            if not standard.traits.rounds:
+                raise Mismatch(f"{fault.cause}: {fault}; {fault.cure}")
+            note = "its gradients are not the true ones, as is usual for a layer that rounds"
+        return share, note or ("it was checked on a smaller input" if standard.given else "")
 
-    def steps(self, case: Case, *names: str) -> list[Step]:
-        """A step for each named layer, all on the same random data in fresh buffers."""
-        bias = self._bias[case.layer, case.reference]
-        layers = [self._build(name, case.setting, bias) for name in names]
-        parameters, (x, grad) = self._data(case.setting), self._rows(case)
-        share_weights(parameters.weight, parameters.bias, *layers)
-        return [layer_step(layer, x, grad, case.mode) for layer in layers]
-
-    def _rows(self, case: Case) -> tuple[Tensor, Tensor]:
-        pool = self._data(case.setting)
-        rows = torch.arange(case.batch, device=case.device) % len(pool.x)
-        return pool.x.index_select(0, rows), pool.grad.index_select(0, rows)
-
-    def _random_data(self, setting: Setting) -> Probe:
-        """A pool of rows: drawing new ones for each visit would take longer than the visit."""
-        probes = Probes(getattr(torch, setting.dtype), setting.device, self._options.seed)
-        return probes.normal(Shape(257, setting.in_features, setting.out_features))
-
-    def _build_layer(self, name: str, setting: Setting, bias: bool) -> Layer:
-        sizes = setting.in_features, setting.out_features
-        return self._subjects[name].build(*sizes, bias, setting.device, getattr(torch, setting.dtype))
-
-    def _new_shape_check(self, setting: Setting, batch: int, grad: bool, bias: bool) -> ShapeCheck:
-        reference, dtype = self._subjects[setting.reference], getattr(torch, setting.dtype)
-        exam = Examiner(
-            reference, self._oracles[setting.reference], bias, setting.device, dtype, self._options.seed
+    def steps(self, case: Case, paired: bool = False) -> list[Step]:
+        """The layer's step and, if `paired`, its reference's: on the same data if they take the same."""
+        standard = self._lineup.standard(case).as_given
+        together = (
+            paired
+            and not standard.is_self
+            and bool(standard.layer.example) == bool(standard.reference.example)
         )
-        return ShapeCheck(exam, Shape(batch, setting.in_features, setting.out_features), grad)
+        layers = [
+            self._built(build, case) for build in (standard.build, standard.build_reference)[: 1 + together]
+        ]
+        exam = self._examiner(standard, case)
+        if (key := _data_key(standard, case)) not in self._kept:
+            # A pool of rows: drawing new ones for each visit would take longer than the visit.
+            self._kept[key] = exam.normal(
+                _shape(standard, case)._replace(batch=8 if standard.layer.example else 257)
+            )
+        pool = self._kept[key]
+        for layer in layers:
+            layer.module.train(case.needs_grad)
+            if not exam.is_linear:
+                _load_fresh(exam, layer, pool)
+        if exam.is_linear:
+            share_weights(pool.filled, *layers)
+        x, grad = _rows(exam, pool, _shape(standard, case))
+        steps = [layer_step(layer, x, grad, case.mode) for layer in layers]
+        return steps + (self.steps(case._replace(layer=case.reference)) if paired and not together else [])
+
+    def _built(self, build: Builder, case: Case) -> Layer:
+        key = build.subject.name, build.bias, build.subject.slots is None, case.setting
+        if key not in self._kept:
+            self._kept[key] = build(
+                (case.in_features, case.out_features), case.device, getattr(torch, case.dtype)
+            )
+        return self._kept[key]
+
+    def _examiner(self, standard: Standard, case: Case) -> Examiner:
+        return Examiner(standard, case.device, getattr(torch, case.dtype), self._options.seed)
+
+    def _differences(self, standard: Standard, device: str) -> Mismatch | None:
+        """A copy of the layer has the same backward, so only finite differences show a wrong one."""
+        every = trials(standard, 0, self._options.surrogate_gradients) if standard.is_self else ()
+        for trial in [trial for trial in every if trial.topic == Property.DIFFERENCES][:1]:
+            try:
+                trial.run(Examiner(standard, device, standard.layer.dtype, self._options.seed))
+            except Mismatch as mismatch:
+                return mismatch
+            except NoReference:
+                break
+        return None
+
+
+def _data_key(standard: Standard, case: Case) -> tuple[Any, ...]:
+    """Equal for layers that take the same probes."""
+    shared = standard.oracle.is_linear and not standard.layer.example
+    return standard.build.bias if shared else standard, case.setting
+
+
+def _shape(standard: Standard, case: Case) -> Shape:
+    return Shape(case.batch if standard.layer.example else case.rows, case.in_features, case.out_features)
+
+
+def _load_fresh(exam: Examiner, layer: Layer, pool: Probe) -> None:
+    """Not into shared buffers, since such a layer may write to its state."""
+    for name, tensor in layer.tensors.items():
+        if name in pool.filled:
+            tensor.data = tensor.data.clone()
+    exam.load(layer, pool)
+
+
+def _rows(exam: Examiner, pool: Probe, shape: Shape) -> tuple[Tensor, Tensor]:
+    rows = torch.arange(shape.batch, device=exam.device) % len(pool.x)
+    has_batch = pool.grad.shape[:1] == pool.x.shape[:1]
+    return pool.x.index_select(0, rows), pool.grad.index_select(0, rows) if has_batch else exam.normal(
+        shape
+    ).grad
 
 
 def _is_installed(layer: str) -> bool:

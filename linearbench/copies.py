@@ -54,6 +54,15 @@ def random_state_kept() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
+def reseed(seed: int) -> None:
+    """Seed the generators that `random_state_kept` puts back."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+
+
 class _TensorCopies(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not Tensor.__deepcopy__:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode  # the documented home of dispatch modes
 
-__all__ = ["TorchDispatchMode", "compiler_settings", "forward_hooks"]
+__all__ = ["TorchDispatchMode", "changes_arguments", "compiler_settings", "forward_hooks"]
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
@@ -19,3 +19,8 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 def compiler_settings(**settings: Any) -> AbstractContextManager[Any]:
     """Change settings of torch.compile's tracer for the length of a `with` block."""
     return importlib.import_module("torch._dynamo").config.patch(**settings)
+
+
+def changes_arguments(operator: Any) -> bool:
+    """Whether an ATen operator works in place, or writes to an `out` argument."""
+    return bool(operator._schema.is_mutable)

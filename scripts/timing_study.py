@@ -25,16 +25,17 @@ from linearbench.measure.presets import PRESETS
 from linearbench.measure.steps import Step, layer_step, share_weights
 from linearbench.report.text import plain_table
 from linearbench.results import statistics
-from linearbench.subjects.subject import Layer, subject
+from linearbench.subjects.discovery import subject
+from linearbench.subjects.layer import Layer
 
 Call = Callable[[], object]
 
 
 def ours(layers: list[Layer], x: torch.Tensor, budget: float) -> statistics.Ratio:
-    weight, bias = (parameter.detach().clone() for parameter in layers[0].parameters)
+    state = layers[0].snapshot(layers[0].tensors)
 
     def steps() -> tuple[Step, Step]:
-        share_weights(weight, bias, *layers)
+        share_weights(state, *layers)
         rows = x.clone()
         first, second = (layer_step(layer, rows, rows, "forward") for layer in layers)
         return first, second

@@ -175,8 +175,8 @@ def test_wrong_layers_against_another_reference(function):
 
 def test_a_users_linear_reference_gets_the_exact_probes():
     assert (
-        Check.of("linear", HONEST["einsum"]).oracle.is_linear
-        and not Check.of("linear", PLAIN_L1).oracle.is_linear
+        Check.of("linear", HONEST["einsum"]).standard.oracle.is_linear
+        and not Check.of("linear", PLAIN_L1).standard.oracle.is_linear
     )
 
 

@@ -13,7 +13,7 @@ from linearbench.measure.memory import usage
 from linearbench.measure.steps import Step, layer_step
 from linearbench.results import statistics
 from linearbench.results.case import MODES, Case
-from linearbench.subjects.subject import subject
+from linearbench.subjects.discovery import subject
 
 MB = 1 << 20
 
@@ -74,7 +74,7 @@ def test_steps_give_all_three_gradients_and_accumulate_none(mode):
     result = step.run(step.prepare())
     shapes = [(32, 1024)] if mode == "forward" else [(32, 576), (1024, 576), (1024,)]
     assert [tensor.shape for tensor in ([result] if mode == "forward" else result)] == shapes
-    assert layer.weight.grad is None
+    assert layer.module.weight.grad is None
 
 
 def test_pairing_cancels_drift_and_set_up_is_off_the_clock(monkeypatch):

@@ -11,7 +11,7 @@ import torch
 from linearbench.errors import UsageError
 from linearbench.layers import FORMULATIONS
 from linearbench.results.curves import Curve
-from linearbench.subjects.subject import subject
+from linearbench.subjects.discovery import subject
 from linearbench.training import data
 from linearbench.training.loop import Recipe, train
 

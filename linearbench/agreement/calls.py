@@ -3,33 +3,53 @@
 import torch
 from torch import Tensor
 
-from linearbench.agreement.probes import GRAD_BIAS, GRAD_INPUT, GRAD_WEIGHT, OUTPUT, Probe
-from linearbench.subjects.subject import Layer
-
-Results = dict[str, Tensor | None]
-
-
-def call(layer: Layer, probe: Probe, grad: bool = True) -> Results:
-    """The output and, with `grad`, all three gradients. The probe's weight must be loaded."""
-    x = probe.x.detach().requires_grad_(grad)
-    with torch.set_grad_enabled(grad):
-        y = layer.module(x)
-    return backward(layer, x, y, probe.grad) if grad else {OUTPUT: y}
+from linearbench.agreement.judging import Results
+from linearbench.agreement.probes import GRAD_INPUT, OUTPUT, Probe, gradient_of
+from linearbench.copies import reseed
+from linearbench.subjects.layer import Layer
 
 
-def backward(layer: Layer, x: Tensor, y: Tensor, grad: Tensor, accumulate: bool = False) -> Results:
-    if not isinstance(y, Tensor) or y.shape != grad.shape:
+def call(layer: Layer, probe: Probe, grad: bool = True, graph: bool = False) -> Results:
+    """The output and, with `grad`, every gradient. The probe's state must be loaded.
+
+    Without `grad` the call is under `no_grad`, unless `graph` is set.
+    """
+    x = leaf(probe.x, grad)
+    with torch.set_grad_enabled(grad or graph):
+        y = forward(layer, probe, x)
+    return backward(layer, probe, x, y) if grad else {OUTPUT: y}
+
+
+def leaf(x: Tensor, grad: bool = True) -> Tensor:
+    return x.detach().requires_grad_(grad and x.is_floating_point())
+
+
+def forward(layer: Layer, probe: Probe, x: Tensor) -> Tensor:
+    if probe.seed is not None:
+        reseed(probe.seed)
+    return layer(x)
+
+
+def backward(layer: Layer, probe: Probe, x: Tensor, y: Tensor, accumulate: bool = False) -> Results:
+    if not isinstance(y, Tensor) or y.shape != probe.grad.shape:
         return {OUTPUT: y}
     if not accumulate:
         layer.module.zero_grad()
-    output = y.detach().clone()
+    results: Results = {OUTPUT: y.detach().clone()}
     if y.requires_grad:
-        y.backward(grad)
-    results: Results = {OUTPUT: output}
+        y.backward(probe.grad.to(y.dtype))
     if x.requires_grad:
         results[GRAD_INPUT] = x.grad
-    if layer.weight.requires_grad:
-        results[GRAD_WEIGHT] = None if layer.weight.grad is None else layer.matrix(layer.weight.grad)
-    if layer.bias is not None and layer.bias.requires_grad:
-        results[GRAD_BIAS] = None if layer.bias.grad is None else layer.bias.grad.flatten()
-    return results
+    return results | gradients(layer, probe, {name: t.grad for name, t in layer.trainable.items()})
+
+
+def gradients(layer: Layer, probe: Probe, stored: Results) -> Results:
+    """Parameters' gradients in the probe's layout, under the names that results use."""
+    state = probe.state
+    return {
+        gradient_of(name): None
+        if value is None
+        else layer.slots[name].probed(value.to_dense(), state[name].shape)
+        for name, value in stored.items()
+        if name in state
+    }

@@ -2,31 +2,35 @@
 
 import itertools
 import math
+import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from linearbench.agreement import observations
+from linearbench.agreement import observations, remarks
 from linearbench.agreement.backends import inexact_backend
+from linearbench.agreement.choosing import standard_for
 from linearbench.agreement.diagnosis import likely_cause
-from linearbench.agreement.examiner import Examiner, Limited, shared_bias
-from linearbench.agreement.judging import Mismatch
-from linearbench.agreement.oracles import NoReference, Oracle, oracle_for
-from linearbench.agreement.trials import PLAIN, Trial, trials
+from linearbench.agreement.examiner import Examiner
+from linearbench.agreement.judging import Inexact, Limited, Mismatch, NoReference
+from linearbench.agreement.standard import Standard
+from linearbench.agreement.trials import Trial, trials
+from linearbench.copies import random_state_kept, reseed
 from linearbench.errors import UsageError, one_line
 from linearbench.layers import FORMULATIONS
 from linearbench.measure import machine, values
 from linearbench.report.agreement_text import explain
 from linearbench.results.case import ITEMSIZES
+from linearbench.results.properties import Property
 from linearbench.results.verdicts import Finding, Verdict
-from linearbench.subjects.subject import Subject, subject
+from linearbench.subjects.discovery import Given, pair
+from linearbench.subjects.inputs import Example
 
-LayerSpec = str | Callable[..., Any]
 Announce = Callable[[float, Verdict, str], None]  # before each trial: the share done, and its id
 _SEVERITY = ("pass", "inexact", "limited", "fail")
 
@@ -35,20 +39,31 @@ _SEVERITY = ("pass", "inexact", "limited", "fail")
 class Check:
     """One layer against one reference."""
 
-    layer: Subject
-    reference: Subject
-    oracle: Oracle
-    bias: bool
+    standard: Standard
     seed: int
-    arguments: str  # how to name the two to `assert_agrees`
+    surrogate_gradients: bool
+    by_default: bool  # the user named no reference
+    arguments: str  # how to say all this to `assert_agrees`
 
     @classmethod
     def of(
-        cls, layer: LayerSpec, reference: LayerSpec = "linear", seed: int = 0, name: str | None = None
+        cls,
+        layer: Given,
+        reference: Given | None = None,
+        seed: int = 0,
+        names: tuple[str | None, str | None] = (None, None),
+        example_input: Any = None,
+        surrogate_gradients: bool = False,
     ) -> "Check":
-        own, other = subject(layer, name), subject(reference)
-        arguments = _source(layer) + ("" if reference == "linear" else f", reference={_source(reference)}")
-        return cls(own, other, oracle_for(other), shared_bias(own, other), seed, arguments)
+        example = None if example_input is None else Example.of(example_input)
+        standard = standard_for(*pair(layer, reference, names, example), seed)
+        words = [_source(layer)]
+        words += [f"reference={_source(reference)}"] if reference else []
+        words += (
+            [f"example_input={example.shape if example.values is None else 'YOUR_INPUT'}"] if example else []
+        )
+        words += ["surrogate_gradients=True"] * surrogate_gradients
+        return cls(standard, seed, surrogate_gradients, reference is None, ", ".join(words))
 
     def verdicts(
         self,
@@ -57,126 +72,190 @@ class Check:
         only: str = "",
         announce: Announce = lambda *_: None,
     ) -> Iterator[Verdict]:
-        ours = self.layer.factory in FORMULATIONS.values()
-        names = dtypes or (list(ITEMSIZES) if ours else ["float32", "float64"])
-        chosen = [
-            trial for trial in trials(self.seed, self.oracle.is_linear) if only in ("", trial.topic, trial.id)
-        ]
+        layer = self.standard.layer
+        ours, own = layer.maker.source in FORMULATIONS.values(), str(layer.dtype).removeprefix("torch.")
+        names = dtypes or (list(ITEMSIZES) if ours else list(dict.fromkeys([own, "float64"])))
+        with _apart("cpu"):
+            every = list(trials(self.standard, self.seed, self.surrogate_gradients))
+        chosen = [trial for trial in every if only in ("", trial.topic, trial.id)]
         if not chosen:
-            raise UsageError(f"there is no trial or property called {only!r}")
+            raise UsageError(f"there is no trial or property called {only!r} for {layer.name}")
         places = list(itertools.product(machine.devices(devices), names))
+        first = own if own in names else names[0]
         for position, (device, dtype) in enumerate(places):
-            verdict = Verdict(self.layer.name, self.reference.name, device, dtype)
-            # A layer written for float32 on one device is limited, not wrong, unless more was asked of it.
-            optional = (not dtypes and dtype != "float32") or (not devices and device != "cpu")
-            forked = torch.random.fork_rng([] if device == "cpu" else [device])
-            with machine.settings(device), forked, torch.inference_mode(False), torch.enable_grad():
+            verdict = Verdict(layer.name, self.standard.reference_name, device, dtype)
+            # A layer written for one dtype on one device is limited, not wrong, unless more was asked of it.
+            optional = (not dtypes and dtype != own) or (not devices and device != layer.device)
+            with _apart(device):
+                due = [trial for trial in chosen if only or dtype == first or not trial.once]
                 self._try(
-                    chosen, verdict, optional and not ours, partial(announce, position / len(places), verdict)
+                    due, verdict, optional and not ours, partial(announce, position / len(places), verdict)
                 )
                 if not only:
                     self._observe(verdict)
+            remarks.add(verdict, self.standard, self.surrogate_gradients, self.by_default, whole=not only)
             yield verdict
 
     def _try(
         self, chosen: Sequence[Trial], verdict: Verdict, optional: bool, begin: Callable[[str], None]
     ) -> None:
         found: dict[str, Finding] = {}
+        reason = ""
         for trial in chosen:
-            so_far = found.get(trial.topic, Finding(trial.topic, "pass"))
+            so_far = found.get(trial.topic, Finding(str(trial.topic), "pass"))
             if so_far.outcome == "fail":
                 continue
             begin(trial.id)
             try:
                 finding = self._finding(trial, verdict)
-            except NoReference:
+            except NoReference as error:
+                reason = reason or str(error)
                 continue
             verdict.trials += 1
             found[trial.topic] = max(so_far, finding, key=lambda f: _SEVERITY.index(f.outcome))
-            if verdict.trials == 1 and finding.message.startswith("it raises") and trial.topic == PLAIN:
-                found[PLAIN] = replace(finding, outcome="limited") if optional else finding
+            if verdict.trials == 1 and finding.raised and trial.topic == Property.VALUES:
+                cause = f"it has no kernel or no cast for {verdict.dtype} on {verdict.device}"
+                limit = replace(
+                    finding,
+                    outcome="limited",
+                    cause=cause,
+                    cure="name what it supports with --dtype and --device",
+                )
+                found[trial.topic] = limit if optional else finding
                 break
-        if not verdict.trials:
-            raise UsageError(f"the reference {self.reference.name} does not run on {verdict.device}")
-        if self.reference.bias_name and not self.layer.bias_name and "no bias" in found:
-            found["bias"] = Finding("bias", "limited", "it has no bias, so it was checked without one")
+        if chosen and chosen[0].topic == Property.VALUES and Property.VALUES not in found:
+            message = f"{verdict.reference} gives no answer in {verdict.dtype} on {verdict.device}: {reason}"
+            if not optional:
+                raise UsageError(f"the reference {message}")
+            found = {
+                Property.VALUES: Finding(
+                    str(Property.VALUES), "limited", f"it was not checked, since {message}"
+                )
+            }
         verdict.findings = list(found.values())
 
     def _finding(self, trial: Trial, verdict: Verdict) -> Finding:
-        def attempt() -> float:
-            exam = self._examiner(verdict, trial.id)
-            try:
-                trial.run(exam)
-            except Exception as error:
-                if type(error).__name__ != "FailOnRecompileLimitHit":
-                    raise
-                # torch.compile has met too many shapes. Without fullgraph=True it would do just this.
-                with torch.compiler.set_stance("force_eager"):
-                    trial.run(exam := self._examiner(verdict, trial.id))
-            return exam.worst
-
         where = f'device="{verdict.device}", dtype="{verdict.dtype}", seed={self.seed}, only="{trial.id}"'
         rerun = f"import linearbench; linearbench.assert_agrees({self.arguments}, {where}, strict=True)"
+        topic, attempt = trial.topic, partial(self._attempt, trial, verdict, self.standard)
+        finding = partial(Finding, str(topic), rerun=rerun)
         try:
             verdict.error_over_bound = max(verdict.error_over_bound, attempt())
         except Mismatch as mismatch:
             message = f"{mismatch}, at {trial.name}"
+            if trial.relative:
+                self._require_better_reference(trial, verdict)
             if mismatch.evidence and (backend := inexact_backend(attempt, verdict.device)):
-                return Finding(trial.topic, "inexact", message, f"{backend} is inexact here, not the layer")
-            cause = likely_cause(mismatch.evidence, self.oracle) if mismatch.evidence else mismatch.cause
-            return Finding(trial.topic, "fail", message, cause, rerun)
+                return Finding(str(topic), "inexact", message, f"{backend} is inexact here, not the layer")
+            cause = mismatch.cause or (mismatch.evidence and likely_cause(mismatch.evidence, self.standard))
+            return finding("fail", message, cause or topic.cause, cure=mismatch.cure or topic.cure)
+        except Inexact as fault:
+            return Finding(str(topic), "inexact", f"{fault}, at {trial.name}", fault.cause, cure=fault.cure)
         except Limited as limit:
-            return Finding(trial.topic, "limited", str(limit), rerun=rerun)
+            self._require_better_reference(trial, verdict)
+            return finding("limited", str(limit), limit.cause or topic.cause, cure=limit.cure or topic.cure)
         except NoReference:
             raise
         except (Exception, SystemExit) as error:
+            if topic != Property.VALUES:
+                self._require_better_reference(trial, verdict)
             message = f"it raises at {trial.name}: {one_line(error)}"
-            return Finding(trial.topic, "fail" if trial.plain else "limited", message, rerun=rerun)
-        return Finding(trial.topic, "pass")
+            return finding(
+                "fail" if trial.plain else "limited", message, topic.cause, cure=topic.cure, raised=True
+            )
+        return Finding(str(topic), "pass")
+
+    def _attempt(self, trial: Trial, verdict: Verdict, standard: Standard) -> float:
+        exam = self._examiner(verdict, trial.id, standard)
+        try:
+            trial.run(exam)
+        except Exception as error:
+            if type(error).__name__ != "FailOnRecompileLimitHit":
+                raise
+            # torch.compile has met too many shapes. Without fullgraph=True it would do just this.
+            with torch.compiler.set_stance("force_eager"):
+                trial.run(exam := self._examiner(verdict, trial.id, standard))
+        if standard is self.standard and exam.unjudged:
+            names = ", ".join(sorted(exam.unjudged))
+            verdict.notes = [
+                f"rounding alone can change most of {names} entirely, so those elements were not judged"
+            ]
+        return exam.worst
+
+    def _require_better_reference(self, trial: Trial, verdict: Verdict) -> None:
+        """Nothing is asked of a layer that the reference which its author gave cannot do."""
+        if not (self.standard.is_self or self.standard.oracle.is_linear):
+            try:
+                self._attempt(trial, verdict, self.standard.with_reference_as_layer())
+            except Exception as error:
+                raise NoReference(one_line(error)) from error
 
     def _observe(self, verdict: Verdict) -> None:
         # Whatever makes this raise has been reported by a trial already.
         with suppress(Exception):
-            verdict.repeats, verdict.batch_invariant = observations.repeatability(self._examiner(verdict, ""))
+            exam = self._examiner(verdict, "", self.standard)
+            verdict.repeats, verdict.batch_invariant = observations.repeatability(exam)
 
     def add_error_by_width(self, verdict: Verdict) -> None:
         """For the plot, and so only on request."""
-        with suppress(Exception), machine.settings(verdict.device), torch.random.fork_rng([]):
-            points = observations.error_by_width(self._examiner(verdict, ""))
-            verdict.error_by_width = [point for point in points if math.isfinite(sum(point))]
+        with suppress(Exception), _apart(verdict.device):
+            points = observations.error_by_width(self._examiner(verdict, "", self.standard))
+            verdict.error_by_width = [point for point in points if math.isfinite(sum(point)) and point[2]]
 
-    def _examiner(self, verdict: Verdict, trial_id: str) -> Examiner:
+    def _examiner(self, verdict: Verdict, trial_id: str, standard: Standard) -> Examiner:
         """Each trial has a seed of its own, so that it gives the same numbers when run alone."""
-        seed = zlib.crc32(f"{self.seed}/{trial_id}".encode())
-        torch.default_generator.manual_seed(seed)
-        return Examiner(
-            self.layer, self.oracle, self.bias, verdict.device, getattr(torch, verdict.dtype), seed
-        )
+        reseed(seed := zlib.crc32(f"{self.seed}/{trial_id}".encode()))
+        return Examiner(standard, verdict.device, getattr(torch, verdict.dtype), seed)
+
+
+@contextmanager
+def _apart(device: str) -> Iterator[None]:
+    """Clear of the caller's modes, and with no effect on the caller's settings or random state."""
+    if device != "cpu":
+        torch.cuda.init()
+    with (
+        machine.settings(device),
+        random_state_kept(),
+        warnings.catch_warnings(action="ignore"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 def assert_agrees(
-    layer: LayerSpec,
+    layer: Given,
     *,
-    reference: LayerSpec = "linear",
+    reference: Given | None = None,
+    example_input: Any = None,
     device: str | torch.device | Sequence[str | torch.device] = (),
     dtype: str | torch.dtype | Sequence[str | torch.dtype] = (),
     strict: bool = False,
+    surrogate_gradients: bool = False,
     seed: int = 0,
     only: str = "",
 ) -> list[Verdict]:
-    """Raise AssertionError, with the report of `linearbench check`, unless the layer agrees.
+    """Raise AssertionError, with the report of `linearbench check`, unless the layer passes.
 
-    `layer` and `reference` are classes, factories or SPECs. `only` names one property or trial.
+    `layer` is a class or factory of (in_features, out_features), a SPEC, or a built module, of which only
+    copies are run. A built one needs `example_input`: a tensor or a shape, with the batch first.
+    `reference` is another such layer, or "self". By default it is nn.Linear for a layer with one
+    out x in weight and at most a bias, and "self" for any other. `only` names one property or trial.
+
+        assert_agrees(nn.Conv2d(8, 16, 3), example_input=torch.randn(4, 8, 10, 10))
     """
     __tracebackhide__ = True
     devices, dtypes = values.listed(device, values.device), values.listed(dtype, values.dtype)
-    verdicts = list(Check.of(layer, reference, seed).verdicts(devices, dtypes, only))
+    check = Check.of(
+        layer, reference, seed, example_input=example_input, surrogate_gradients=surrogate_gradients
+    )
+    verdicts = list(check.verdicts(devices, dtypes, only))
     if failed := [verdict for verdict in verdicts if not verdict.passes(strict)]:
         raise AssertionError(explain(failed))
     return verdicts
 
 
-def _source(layer: LayerSpec) -> str:
+def _source(layer: Given) -> str:
     if isinstance(layer, str):
         return repr(layer)
     module, name = getattr(layer, "__module__", "__main__"), getattr(layer, "__qualname__", "<>")

@@ -14,28 +14,46 @@ WIDTHS = (4, 16, 64, 256, 1024, 4096, 16384, 65536)
 
 def repeatability(exam: Examiner) -> tuple[bool, bool]:
     """Whether a call repeats bit for bit, and whether a row's output is the same in any batch."""
-    shape = Shape(32, 576, 128)
-    layer, probe = exam.build(shape), exam.probes.normal(shape)
-    layer.load(probe.weight, probe.bias)
+    shape = exam.standard.fitted(Shape(4 if exam.subject.example else 32, 576, 128))
+    layer, probe = exam.build(shape, training=exam.is_linear), replace(exam.normal(shape), seed=None)
+    exam.load(layer, probe)
 
     def results(rows: int) -> dict[str, Any]:
-        return call(layer, replace(probe, x=probe.x[:rows], grad=probe.grad[:rows]))
+        return call(layer, probe.rows(slice(rows)), exam.traits.differentiable)
 
     first, *again = (results(shape.batch) for _ in range(3))
-    repeats = all(torch.equal(value, other[name]) for other in again for name, value in first.items())
-    return repeats, all(torch.equal(results(rows)[OUTPUT], first[OUTPUT][:rows]) for rows in (1, 2, 7, 16))
+    repeats = all(
+        value is None or torch.equal(value, other[name]) for other in again for name, value in first.items()
+    )
+    smaller = (rows for rows in (1, 2, 7, 16) if rows < shape.batch)
+    return repeats, all(torch.equal(results(rows)[OUTPUT], first[OUTPUT][:rows]) for rows in smaller)
 
 
 def error_by_width(exam: Examiner) -> list[tuple[int, float, float]]:
-    """(width, worst output error, its bound), both over the sum of the terms' magnitudes."""
-    points = []
-    for width in WIDTHS:
-        shape = Shape(4, width, 8)
-        layer, probe = exam.build(shape), exam.probes.normal(shape)
-        probe = probe if exam.bias else replace(probe, bias=None)
-        layer.load(probe.weight, probe.bias)
-        actual, expected = call(layer, probe, grad=False)[OUTPUT], exam.oracle.expect(probe, [OUTPUT])[OUTPUT]
-        assert actual is not None and expected.scale is not None and expected.tolerance is not None
-        error, bound = (actual - expected.value).abs() / expected.scale, expected.tolerance / expected.scale
-        points.append((width, error.max().item(), bound.min().item()))
+    """(width, worst output error, its bound), both over the sum of the terms' magnitudes.
+
+    Another reference's terms are hidden, so its largest output stands in for that sum.
+    """
+    points: list[tuple[int, float, float]] = []
+    for width in WIDTHS if exam.is_linear or exam.subject.has_one_weight else WIDTHS[:5]:
+        shape = exam.standard.fitted(Shape(4, width, 8))
+        if points and points[-1][0] == shape.in_features:
+            continue
+        layer, probe = exam.build(shape, training=False), exam.normal(shape)
+        exam.load(layer, probe)
+        actual, expectations = (
+            call(layer, probe, grad=False)[OUTPUT],
+            exam.standard.oracle.expect(probe, [OUTPUT], False),
+        )
+        expected = expectations.whole()[OUTPUT]
+        assert actual is not None and expected.tolerance is not None
+        scale = expected.value.abs().max() if expected.scale is None else expected.scale
+        error, bound = (actual - expected.value).abs() / scale, expected.tolerance / scale
+        points.append(
+            (
+                shape.in_features,
+                error.max().item(),
+                (bound.min() if exam.is_linear else bound.median()).item(),
+            )
+        )
     return points

@@ -1,14 +1,22 @@
 """Inputs on which every honest layer must give the right value, however it orders its sums."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-QUANTITIES = OUTPUT, GRAD_INPUT, GRAD_WEIGHT, GRAD_BIAS = "output", "grad_input", "grad_weight", "grad_bias"
+from linearbench.subjects.layer import BIAS, WEIGHT, State
+
+
+def gradient_of(name: str) -> str:
+    return f"grad_{name}"
+
+
+OUTPUT = "output"
+GRAD_INPUT, GRAD_WEIGHT, GRAD_BIAS = map(gradient_of, ("input", WEIGHT, BIAS))
 
 
 class Shape(NamedTuple):
@@ -19,19 +27,57 @@ class Shape(NamedTuple):
     def __str__(self) -> str:
         return "x".join(map(str, self))
 
+    @property
+    def widths(self) -> tuple[int, int]:
+        return self.in_features, self.out_features
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Probe:
-    x: Tensor  # (..., in)
-    weight: Tensor  # (out, in)
-    bias: Tensor | None  # (out,)
-    grad: Tensor  # (..., out)
+    """An input, a layer's state and an incoming gradient."""
+
+    x: Tensor
+    filled: State  # the floating-point parameters
+    grad: Tensor
+    widths: tuple[int, int]
+    dtype: torch.dtype  # the layer's
+    copied: State = field(default_factory=dict)  # the rest of the state, as the reference built it
+    moved: State = field(default_factory=dict)  # what earlier calls have made of the state
     exact: bool = False  # no rounding can happen in the quantities that are judged
-    judged: tuple[str, ...] = QUANTITIES
+    judged: tuple[str, ...] | None = None  # None: all
+    seed: int | None = None  # for a layer that draws random numbers
+    coarser: torch.dtype | None = None  # a dtype whose rounding is allowed too
+
+    @property
+    def state(self) -> State:
+        return self.copied | self.filled
+
+    @property
+    def weight(self) -> Tensor:
+        return self.filled[WEIGHT]
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.filled.get(BIAS)
+
+    @property
+    def operands(self) -> State:
+        return {"x": self.x, **self.filled, "grad": self.grad}
+
+    def having(self, **operands: Tensor | None) -> "Probe":
+        """With other values for some of `operands`. None takes a parameter away."""
+        new = {name: value for name, value in (self.operands | operands).items() if value is not None}
+        return replace(self, x=new.pop("x"), grad=new.pop("grad"), filled=new)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Probe":
-        bias = None if self.bias is None else change(self.bias)
-        return replace(self, x=change(self.x), weight=change(self.weight), bias=bias, grad=change(self.grad))
+        return self.having(**{name: change(t) for name, t in self.operands.items() if t.is_floating_point()})
+
+    def wanted(self, results: Iterable[str]) -> list[str]:
+        """Those of the results that it can judge."""
+        return [name for name in results if self.judged is None or name in self.judged]
+
+    def rows(self, index: slice | list[int]) -> "Probe":
+        return replace(self, x=self.x[index], grad=self.grad[index])
 
 
 def significand_bits(dtype: torch.dtype) -> int:
@@ -39,32 +85,24 @@ def significand_bits(dtype: torch.dtype) -> int:
 
 
 class Probes:
-    """Seeded probes of one dtype."""
+    """Seeded probes of one dtype for x W' + b."""
 
     def __init__(self, dtype: torch.dtype, device: str, seed: int):
         self.dtype, self.device, self._random = dtype, device, torch.Generator().manual_seed(seed)
         self._work = torch.float64 if dtype == torch.float64 else torch.float32
 
-    def integers(self, shape: Shape) -> Probe:
-        """Dense non-zero integers, as large as lets every partial sum be exact."""
-        room = 2 ** (significand_bits(self._work) - 2) // (max(shape) + 1)
+    def integers(self, shape: Shape, bits: int | None = None) -> Probe:
+        """Dense non-zero integers, as large as lets every partial sum be exact, or fit in `bits`."""
+        room = 2 ** (bits or significand_bits(self._work) - 2) // (max(shape) + 1)
         largest = math.isqrt(room)
-        if self.dtype.itemsize == 2:
+        if self.dtype.itemsize == 2 and not bits:
             return self._cancelling(shape, min(127, largest))
         return self._probe(shape, lambda *size: self._whole(max(1, largest), size), exact=largest > 0)
-
-    def off_kinks(self, shape: Shape) -> Probe:
-        """Integers for any op: x is odd and the weight even, so that x - w and x + w are never 0."""
-        room = 2 ** (significand_bits(self.dtype) - 6) // (max(shape) + 1)
-        probe = self._probe(
-            shape, lambda *size: self._whole(max(2, min(256, math.isqrt(room))), size), exact=True
-        )
-        return replace(probe, x=2 * probe.x - probe.x.sign(), weight=2 * probe.weight)
 
     def normal(self, shape: Shape, scale: float = 1.0) -> Probe:
         probe = self._probe(shape, lambda *size: torch.randn(size, generator=self._random, dtype=self._work))
         weight, bias = probe.weight / math.sqrt(shape.in_features), probe.weight[:, 0].roll(1) * scale
-        return replace(probe, x=probe.x * scale, weight=weight, bias=bias.flip(0) * 0.75)
+        return probe.having(x=probe.x * scale, weight=weight, bias=bias.flip(0) * 0.75)
 
     def significand(self, shape: Shape, single: str, spread: bool) -> Probe:
         """One product for each result: +-1 in the `single` operand, times a value that needs every bit.
@@ -85,7 +123,7 @@ class Probes:
             return replace(
                 probe, x=torch.zeros_like(probe.x), judged=(OUTPUT, GRAD_WEIGHT), grad=probe.grad.sign()
             )
-        ones = torch.zeros_like(getattr(probe, single))
+        ones = torch.zeros_like(probe.operands[single])
         count = min(ones.shape)
         rows, columns = (torch.randperm(size, generator=self._random)[:count] for size in ones.shape)
         ones[rows, columns] = self._whole(1, (count,)).to(ones)
@@ -94,7 +132,7 @@ class Probes:
             "weight": (OUTPUT, GRAD_INPUT),
             "grad": (GRAD_INPUT, GRAD_WEIGHT, GRAD_BIAS),
         }[single]
-        return replace(probe, bias=zeros, judged=judged, **{single: ones})  # type: ignore[arg-type]
+        return replace(probe.having(bias=zeros, **{single: ones}), judged=judged)
 
     def _cancelling(self, shape: Shape, largest: int) -> Probe:
         """For half types: partial sums need float32, but each total fits in 8 bits.
@@ -110,8 +148,7 @@ class Probes:
 
         x, weight = paired(b, k, free_b, free_k), paired(o, k, free_o, free_k) * sign_k
         grad = paired(b, o, free_b, free_o) * sign_b[:, None] * sign_o
-        probe = Probe(x, weight, self._whole(7, (shape.out_features,)), grad, exact=largest > 0)
-        return probe.map(lambda tensor: tensor.to(self.device, self.dtype))
+        return self._placed(x, weight, self._whole(7, (shape.out_features,)), grad, exact=largest > 0)
 
     def _pairs(self, size: int) -> tuple[Tensor, Tensor, Tensor]:
         """For each position: its pair's number, its sign in the pair, and whether it has no partner."""
@@ -127,5 +164,12 @@ class Probes:
 
     def _probe(self, shape: Shape, draw: Callable[..., Tensor], exact: bool = False) -> Probe:
         batch, width, outputs = shape
-        probe = Probe(draw(batch, width), draw(outputs, width), draw(outputs), draw(batch, outputs), exact)
+        return self._placed(
+            draw(batch, width), draw(outputs, width), draw(outputs), draw(batch, outputs), exact
+        )
+
+    def _placed(self, x: Tensor, weight: Tensor, bias: Tensor, grad: Tensor, exact: bool) -> Probe:
+        probe = Probe(
+            x, {WEIGHT: weight, BIAS: bias}, grad, (x.shape[1], len(weight)), self.dtype, exact=exact
+        )
         return probe.map(lambda tensor: tensor.to(self.device, self.dtype))

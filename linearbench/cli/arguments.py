@@ -5,7 +5,11 @@ from linearbench.errors import UsageError
 from linearbench.measure import values
 from linearbench.measure.options import DEFAULT_FOLDER, add_flags
 
-_SPEC = "A SPEC is a formulation's key, path/to/file.py:Name or package.module:Name."
+_SPEC = (
+    "A SPEC is a formulation's key, path/to/file.py:Name or package.module:Name. It may take literal "
+    "arguments: 'loralib:Linear(r=4)' still gets the widths from us, and 'torch.nn:Conv2d(64, 128, 1)' is "
+    "built as written and needs --input-shape."
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -56,7 +60,7 @@ def parser() -> argparse.ArgumentParser:
     timeout(add)
 
     add = command("check", "check that layers agree with the reference", _SPEC)
-    add_flags(add, ("layers", "reference", "devices", "dtypes", "seed"))
+    add_flags(add, ("layers", "reference", "input_shape", "surrogate_gradients", "devices", "dtypes", "seed"))
     add("--strict", action="store_true", help="fail on limited layers too")
     add("--json", type=values.path, metavar="FILE", help="write the verdicts as JSON")
     add("--junit", type=values.path, metavar="FILE", help="write the verdicts as JUnit XML")

@@ -10,6 +10,7 @@ from linearbench.errors import UsageError
 from linearbench.measure.options import Options, given
 from linearbench.report import agreement_text
 from linearbench.report.text import plain_table
+from linearbench.results.case import SELF
 from linearbench.results.ownership import is_foreign, scratch
 from linearbench.results.verdicts import Finding, Verdict, dump
 from linearbench.subjects import specs
@@ -30,7 +31,8 @@ def main(arguments: Namespace) -> int:
             plain_table(("layer", "output", "first weight row", "as published"), facts["notebook"], left=4),
             end="\n\n",
         )
-    print(f"Output and gradients against {verdicts[0].reference} in float64")
+    references = dict.fromkeys("a copy of itself" if v.reference == SELF else v.reference for v in verdicts)
+    print(f"Output and gradients against {' or '.join(references)} in float64")
     print(plain_table(agreement_text.HEADER, agreement_text.rows(verdicts), left=4))
     if details := agreement_text.explain(verdicts):
         print(f"\n{details}")

@@ -10,13 +10,12 @@ from linearbench.agreement import notebook
 from linearbench.agreement.check import Check
 from linearbench.errors import UsageError, one_line
 from linearbench.layers import FORMULATIONS
-from linearbench.measure import machine
+from linearbench.measure import allocator, machine
 from linearbench.measure.environment import environment
 from linearbench.measure.options import Options, given
 from linearbench.results.curves import Curve
 from linearbench.results.verdicts import Verdict
-from linearbench.subjects import specs
-from linearbench.subjects.subject import subject
+from linearbench.subjects.discovery import subject
 from linearbench.training import data
 from linearbench.training.loop import Recipe
 from linearbench.training.loop import train as train_one
@@ -26,8 +25,10 @@ Send = Callable[[tuple[str, Any]], None]
 
 def check(send: Send, options: Options, widths: bool, done: Collection[str]) -> None:
     machine.devices(options.devices)
+    allocator.settle()  # or the float64 copies spend most of their time on page faults
     names, order = _names(options)
-    reference = options.reference or "linear"
+    reference = options.reference or None
+    reference_name = options.names(list(FORMULATIONS))[reference or "linear"]
     published = (notebook.OUTPUT, notebook.FIRST_WEIGHT_ROW)
     figures = {key: notebook.reproduce(key) for key in names if key in FORMULATIONS}
     rows = [(key, *found, "yes" if found == published else "NO") for key, found in figures.items()]
@@ -38,10 +39,15 @@ def check(send: Send, options: Options, widths: bool, done: Collection[str]) -> 
             send(
                 (
                     "trial",
-                    (Verdict(name, specs.split(reference)[1], "", ""), "loading", len(done) / len(names)),
+                    (Verdict(name, reference_name, "", ""), "loading", len(done) / len(names)),
                 )
             )
-            checks.append(Check.of(spec, reference, options.seed, name))
+            shape = options.input_shape or None
+            checks.append(
+                Check.of(
+                    spec, reference, options.seed, (name, reference_name), shape, options.surrogate_gradients
+                )
+            )
     for position, one in enumerate(checks, len(done)):
 
         def announce(share: float, verdict: Verdict, trial: str, position: int = position) -> None:
@@ -67,8 +73,11 @@ def train(send: Send, arguments: Namespace, done: Collection[str]) -> None:
         *splits, epochs, arguments.max_steps, options.seed, arguments.device, getattr(torch, arguments.dtype)
     )
     subjects = {name: subject(spec, name) for spec, name in names.items() if name not in done}
-    if unbiased := [name for name, own in subjects.items() if not own.bias_name]:
-        raise UsageError(f"{unbiased[0]} has no bias, so it cannot start from the same weights as the others")
+    if unlike := [name for name, own in subjects.items() if not own.has_bias]:
+        lack = (
+            "no bias" if subjects[unlike[0]].has_one_weight else "other parameters than a weight and a bias"
+        )
+        raise UsageError(f"{unlike[0]} has {lack}, so it cannot start from the same weights as the others")
     facts = {
         "data": data.identify(recipe.test),
         "steps": recipe.steps,
@@ -89,5 +98,6 @@ def train(send: Send, arguments: Namespace, done: Collection[str]) -> None:
 
 def _names(options: Options) -> tuple[dict[str, str], list[str]]:
     """The name of each chosen SPEC, and the order that gives each name its colour."""
-    names = specs.names([*FORMULATIONS, *options.layers])
-    return {spec: names[spec] for spec in options.layers or FORMULATIONS}, list(dict.fromkeys(names.values()))
+    names = options.names(list(FORMULATIONS))
+    chosen = {names[spec]: spec for spec in options.layers or FORMULATIONS}  # two spellings are one layer
+    return {spec: name for name, spec in chosen.items()}, list(dict.fromkeys([*FORMULATIONS, *chosen]))

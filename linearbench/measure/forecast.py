@@ -29,7 +29,7 @@ class Forecast:
     def objection(self, case: Case, probe: Callable[[Case], Cost]) -> tuple[str, str] | None:
         """A status and what the case would need, or None if it can run. May `probe` smaller batches."""
         free = 0.9 * machine.free_bytes(case.device)
-        elements = case.in_features * case.out_features + case.batch * (case.in_features + case.out_features)
+        elements = case.in_features * case.out_features + case.rows * (case.in_features + case.out_features)
         if (base := _CHECK_BYTES * elements) > free:
             return "skipped_memory", f"needs about {size(base)} to check, and {size(free)} is free"
         seen = self._seen[case._replace(batch=0)]

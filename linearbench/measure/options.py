@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import msgspec
 from linearbench.errors import UsageError
 from linearbench.measure import values
 from linearbench.measure.presets import PRESETS, Sweep
-from linearbench.results.case import MODES, Case
+from linearbench.results.case import MODES, SELF, Case
 from linearbench.subjects import specs
 
 DEFAULT_FOLDER = Path("results/latest")
@@ -27,7 +27,22 @@ FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "--layer",
         {**values.several(str.strip), "metavar": "SPEC", "help": "default: every formulation"},
     ),
-    "reference": ("--reference", {"metavar": "SPEC", "help": "what to compare with (default: linear)"}),
+    "reference": (
+        "--reference",
+        {
+            "type": values.reference,
+            "metavar": "SPEC",
+            "help": "what to compare with, or self (default: linear for one weight, else self)",
+        },
+    ),
+    "input_shape": (
+        "--input-shape",
+        {"type": values.dimensions, "metavar": "SHAPE", "help": "batch first, such as 8,64,32,32"},
+    ),
+    "surrogate_gradients": (
+        "--surrogate-gradients",
+        {"action": "store_true", "default": None, "help": "leave out finite differences"},
+    ),
     "shapes": ("--shape", {**values.several(values.shape), "metavar": "INxOUT", "help": "such as 576x1024"}),
     "batch_sizes": (
         "--batch-sizes",
@@ -79,14 +94,24 @@ class Options:
     tf32: bool = False
     budget: float = 0.0
     max_call: float = 0.0
+    input_shape: tuple[int, ...] = ()
+    surrogate_gradients: bool = False
 
     def sweeps(self) -> list[Sweep]:
         chosen = {f.name: getattr(self, f.name) for f in fields(Sweep) if getattr(self, f.name)}
+        if self.reference == SELF:  # nn.Linear is still timed beside each layer
+            chosen["reference"] = "linear"
+        if self.input_shape:
+            chosen.setdefault("batch_sizes", self.input_shape[:1])
         return [replace(sweep, **chosen) for sweep in PRESETS[self.preset].sweeps]
 
     def limits(self) -> tuple[float, float]:
         """Seconds: the budget for a case, and the longest call."""
         return self.budget or PRESETS[self.preset].budget, self.max_call or PRESETS[self.preset].max_call
+
+    def names(self, formulations: Sequence[str]) -> dict[str, str]:
+        """The label of every SPEC that was given."""
+        return specs.names([*formulations, *filter(None, [self.reference]), *self.layers])
 
     def specs(self, formulations: Sequence[str]) -> dict[str, str]:
         """The name in results of each SPEC that the run needs."""
@@ -96,8 +121,17 @@ class Options:
         names = specs.names([*formulations, *used])
         return {spec: names[spec] for spec in used}
 
-    def cases(self, formulations: Sequence[str], devices: Sequence[str], all_cores: int) -> list[Case]:
-        """Setting by setting, with batches rising so that each predicts the next."""
+    def cases(
+        self,
+        formulations: Sequence[str],
+        devices: Sequence[str],
+        all_cores: int,
+        adapt: Callable[[Case], Iterable[Case]] = lambda case: [case],
+    ) -> list[Case]:
+        """Setting by setting, with batches rising so that each predicts the next.
+
+        `adapt` gives the cases that stand for one whose layer has widths of its own, or no rows.
+        """
         names, cases = self.specs(formulations), list[Case]()
         for sweep in self.sweeps():
             layers = [names[spec] for spec in (sweep.reference, *(sweep.layers or formulations))]
@@ -108,7 +142,7 @@ class Options:
                 # Host threads make no difference to a GPU's figures.
                 threads = threads if device == "cpu" or self.threads else all_cores
                 for batch, mode in itertools.product(sweep.batch_sizes, sweep.modes):
-                    cases.append(Case(layer, layers[0], device, dtype, threads, *shape, batch, mode))
+                    cases += adapt(Case(layer, layers[0], device, dtype, threads, *shape, batch, mode))
         settings = {setting: i for i, setting in enumerate(dict.fromkeys(case.setting for case in cases))}
         return sorted(dict.fromkeys(cases), key=lambda c: (settings[c.setting], c.batch, MODES.index(c.mode)))
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from linearbench.subjects.subject import Layer
+from linearbench.subjects.layer import Layer, State
 
 
 @dataclass(frozen=True)
@@ -23,28 +24,28 @@ def step(forward: Callable[[], Tensor], wrt: Sequence[Tensor], grad: Tensor, mod
     device = str(grad.device)
     if mode == "forward":
         return Step(lambda _: forward(), device=device)
+    gradients = partial(torch.autograd.grad, inputs=wrt, grad_outputs=grad, allow_unused=True)
     if mode == "backward":
-        return Step(lambda y: torch.autograd.grad(y, wrt, grad), forward, device, needs_grad=True)
-    return Step(lambda _: torch.autograd.grad(forward(), wrt, grad), device=device, needs_grad=True)
+        return Step(gradients, forward, device, needs_grad=True)
+    return Step(lambda _: gradients(forward()), device=device, needs_grad=True)
 
 
 def layer_step(layer: Layer, x: Tensor, grad: Tensor, mode: str, input_grad: bool = True) -> Step:
-    """With the input, weight and bias gradients, unless the mode is "forward"."""
-    x, module = x.detach().requires_grad_(mode != "forward" and input_grad), layer.module
-    return step(lambda: module(x), [t for t in (x, *layer.parameters) if t.requires_grad], grad, mode)
+    """With the gradients of the input and of every trainable parameter, unless the mode is "forward"."""
+    x = x.detach().requires_grad_(mode != "forward" and input_grad and x.is_floating_point())
+    wrt = [tensor for tensor in (x, *layer.module.parameters()) if tensor.requires_grad]
+    return step(partial(layer if layer.first_output else layer.module, x), wrt, grad, mode)
 
 
-def share_weights(weight: Tensor, bias: Tensor | None, *layers: Layer) -> None:
+def share_weights(state: State, *layers: Layer) -> None:
     """Put one fresh copy of the parameters under every layer whose layout allows it.
 
     Where a buffer happens to lie in the caches is worth several percent. Sharing it gives both
     sides of a pair the same luck, and a fresh copy for each visit puts that luck in the interval.
     """
-    fresh = weight.clone() if weight.nbytes < 32 << 20 else weight
-    fresh_bias = None if bias is None else bias.clone()
+    fresh = {name: value.clone() if value.nbytes < 32 << 20 else value for name, value in state.items()}
     for layer in layers:
-        stored = layer.stored(fresh)
-        same = stored.stride() == layer.weight.stride()
-        layer.weight.data = stored if same else torch.empty_like(layer.weight).copy_(stored)
-        if layer.bias is not None and fresh_bias is not None:
-            layer.bias.data = fresh_bias.view_as(layer.bias)
+        for name, own in layer.tensors.items():
+            if name in fresh:
+                stored = layer.slots[name].stored(fresh[name], own.shape)
+                own.data = stored if stored.stride() == own.stride() else torch.empty_like(own).copy_(stored)

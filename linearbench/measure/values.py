@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from linearbench.errors import UsageError
-from linearbench.results.case import ITEMSIZES, MODES
+from linearbench.results.case import ITEMSIZES, MODES, SELF
 from linearbench.subjects import specs
 
 _DTYPES = {"fp64": "float64", "f64": "float64", "double": "float64", "fp32": "float32", "f32": "float32"}
@@ -57,6 +57,10 @@ def shape(text: str) -> tuple[int, int]:
 
 def dimensions(text: str) -> tuple[int, ...]:
     return tuple(positive(part) for part in re.split(r"\s*[,x×\s]\s*", text.lower().strip("()[] ,")))
+
+
+def reference(text: str) -> str:
+    return SELF if text.strip().lower() == SELF else text.strip()
 
 
 def dtype(text: str) -> str:

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from linearbench.results.case import MODES
 from linearbench.results.record import Row
-from linearbench.results.table import factor
+from linearbench.results.table import factor, seconds, size
 
 _CLEAR_LEAD = 1.05
 
@@ -22,9 +23,12 @@ class Advice:
 
 
 def advise(rows: Sequence[Row]) -> list[Advice]:
-    """From the rows of one setting."""
+    """From the rows of one setting. Only layers that compute what the reference does can stand in for it."""
     timed: dict[str, dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
-    for row in rows:
+    alike = [row for row in rows if not row.checked_against]
+    if len(alike) < len(rows) and all(row.case.layer == row.case.reference for row in alike):
+        return []
+    for row in alike:
         if row.ratio:
             timed[row.case.mode][row.case.batch].append(row)
     advice = []
@@ -39,6 +43,29 @@ def advise(rows: Sequence[Row]) -> list[Advice]:
             sizes = _span(str(best[0].case.batch), str(best[-1].case.batch))
             advice.append(Advice(mode, sizes, choice, _span(factor(gains[0]), factor(gains[-1]))))
     return advice
+
+
+def costs(rows: Sequence[Row]) -> list[tuple[str, ...]]:
+    """For each layer that computes something else, and each mode: batches, time, ratio and peak memory."""
+    groups = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row.case.batch):
+        if row.checked_against and row.time_s:
+            groups[row.case.layer, row.case.mode].append(row)
+    found = []
+    for (layer, mode), (first, *rest) in sorted(
+        groups.items(), key=lambda item: (item[0][0], MODES.index(item[0][1]))
+    ):
+        ends = [
+            (
+                str(row.case.batch),
+                seconds(row.time_s),
+                factor(row.ratio) * (layer != row.case.reference),
+                size(row.peak_bytes),
+            )
+            for row in (first, rest[-1] if rest else first)
+        ]
+        found.append((layer, mode.replace("_", " + "), *map(_span, *ends)))
+    return found
 
 
 def _leaders(rows: list[Row]) -> list[Row]:

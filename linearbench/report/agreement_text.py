@@ -4,10 +4,12 @@ import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
+from linearbench.results.case import SELF
 from linearbench.results.verdicts import Finding, Verdict
 
 HEADER = ("layer", "device", "dtype", "verdict", "trials", "error / bound", "repeats", "batch-invariant")
 _ANSWERS = {True: "yes", False: "no", None: ""}
+_OWN_CAUSE = ("uninitialised", "unregistered", "finite differences")
 _TWO_D = ("values", "precision", "odd sizes", "large sizes", "signs and zeros", "magnitudes")
 
 
@@ -34,16 +36,19 @@ def explain(verdicts: Sequence[Verdict]) -> str:
     told: dict[tuple[str, str, str], Verdict] = {}
     for verdict in verdicts:
         findings = verdict.having("fail") + verdict.having("limited", "inexact")
-        if not findings:
+        notes = [note for note in verdict.notes if (verdict.layer, note, "note") not in told]
+        told |= {(verdict.layer, note, "note"): verdict for note in notes}
+        if not findings and not notes:
             continue
-        state = {"disagrees": "disagrees with", "limited": "is limited beside", "agrees": "agrees with"}[
-            verdict.outcome
-        ]
-        lines += ["", f"{verdict.layer} {state} {verdict.reference} ({verdict.dtype}, {verdict.device})"]
+        lines += ["", f"{verdict.layer} {_state(verdict)} ({verdict.dtype}, {verdict.device})"]
         repeats = [f for f in findings if (verdict.layer, f.property, f.outcome) in told]
         fresh = [f for f in findings if f not in repeats]
         # A fault in the plainest trial shows in most others too.
-        echoes = [f for f in fresh[1:] if f.outcome == "fail" and findings[0].property == "values"]
+        echoes = [
+            f
+            for f in fresh[1:]
+            if f.outcome == "fail" and findings[0].property == "values" and f.property not in _OWN_CAUSE
+        ]
         inexact = [f for f in fresh if f.outcome == "inexact"][1:]
         for finding in fresh:
             told[verdict.layer, finding.property, finding.outcome] = verdict
@@ -54,12 +59,22 @@ def explain(verdicts: Sequence[Verdict]) -> str:
         if verdict.having("fail") and passed and fresh:
             plain = "on 2-D input: " if all(name in passed for name in _TWO_D) else "in: "
             lines.append(f"  right {plain}{', '.join(passed)}")
+        lines += [f"  note: {note}" for note in notes]
     return "\n".join(lines[1:])
+
+
+def _state(verdict: Verdict) -> str:
+    if verdict.reference == SELF:
+        states = {"disagrees": "disagrees with itself", "limited": "is consistent, but limited"}
+        return states.get(verdict.outcome, "is consistent")
+    verb = {"disagrees": "disagrees with", "limited": "is limited beside", "agrees": "agrees with"}
+    return f"{verb[verdict.outcome]} {verdict.reference}"
 
 
 def _lines(finding: Finding) -> list[str]:
     lines = [f"  {finding.outcome.upper()} {finding.property}: {finding.message}"]
     lines += [f"    likely cause: {finding.cause}"] if finding.cause else []
+    lines += [f"    usual cure: {finding.cure}"] if finding.cure else []
     return lines + ([f"    rerun: {finding.rerun}"] if finding.outcome == "fail" and finding.rerun else [])
 
 

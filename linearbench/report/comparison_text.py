@@ -35,6 +35,11 @@ def comparison_markdown(
             if run.pending
         ),
     ]
+    if tally["other mode"]:
+        parts.append(
+            "One run is from linearbench 0.1, which timed `forward` in training mode and not in eval, "
+            "so those cases are not judged. Measure the old code again to judge them."
+        )
     if regressions or notable:
         parts.append(_table(regressions + notable, limit))
     if differences := environment_changes(old, new):

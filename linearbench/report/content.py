@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from linearbench.report import agreement_text
-from linearbench.report.advice import advise
+from linearbench.report.advice import advise, costs
 from linearbench.report.error_plot import draw_errors
 from linearbench.report.kernels_plot import draw_races
 from linearbench.report.plots import Plot, draw_run
@@ -44,7 +44,9 @@ class RunContent:
 
 def describe(record: Record, label: str, plot_folder: Path, order: Sequence[str]) -> RunContent:
     settings = by_setting(record.rows)
-    is_race = len({setting.reference for setting in settings}) > 1
+    is_race = (
+        record.options.get("preset") == "kernels" and len({setting.reference for setting in settings}) > 1
+    )
     content = RunContent(
         label,
         record,
@@ -54,6 +56,15 @@ def describe(record: Record, label: str, plot_folder: Path, order: Sequence[str]
             _text_table(str(setting), ("mode", "batch", "use", f"speed against {setting.reference}"), answers)
             for setting, rows in settings.items()
             if (answers := [(a.mode.replace("_", " + "), a.batches, a.choice, a.gain) for a in advise(rows)])
+        ]
+        + [
+            _text_table(
+                f"{setting}: layers that compute something else, so that only their cost is shown",
+                ("layer", "mode", "batch", "time", "time over nn.Linear's", "peak"),
+                own,
+            )
+            for setting, rows in settings.items()
+            if (own := costs(rows))
         ],
         [draw_races(record, plot_folder / "kernels.png")]
         if is_race
@@ -143,7 +154,8 @@ def _checks(record: Record) -> Table:
     body = []
     for layer, rows in layers.items():
         counts = Counter(row.status for row in rows)
-        verdict = "disagrees" if counts["wrong"] else "agrees" if counts["ok"] else "not checked"
+        passed = "consistent (formula not checked)" if any(row.checked_against for row in rows) else "agrees"
+        verdict = "disagrees" if counts["wrong"] else passed if counts["ok"] else "not checked"
         worst = max((row.error_over_bound for row in rows if row.error_over_bound is not None), default=None)
         tally = ", ".join(f"{count} {status}" for status, count in counts.items())
         body.append((layer, verdict, tally, "" if worst is None else f"{worst:.2g}"))

@@ -65,7 +65,13 @@ def draw_run(record: Record, folder: Path, order: Sequence[str]) -> list[Plot]:
         for setting, rows in settings.items()
         for quantity in (SPEED, TIME, MEMORY)
         if any(row.status == "ok" and quantity.band(row) for row in rows)
+        and not (quantity is SPEED and _is_alone(rows))
     ]
+
+
+def _is_alone(rows: list[Row]) -> bool:
+    """Whether these are of a layer that nn.Linear cannot stand beside."""
+    return any(row.checked_against and row.case.layer == row.case.reference for row in rows)
 
 
 def _draw(
@@ -74,6 +80,8 @@ def _draw(
     modes = [mode for mode in MODES if any(row.case.mode == mode for row in rows)]
     layers = sorted({row.case.layer for row in rows}, key=order.index)
     shape = f"{setting.in_features}x{setting.out_features}"
+    shape += f"_on_{'x'.join(map(str, setting.input_shape))}" if setting.input_shape else ""
+    shape += f"_layer{order.index(setting.reference)}" if _is_alone(rows) else ""
     stem = re.sub(r"\W", "", f"{quantity.name}_{shape}_{setting.dtype}_{setting.device}_t{setting.threads}")
     reference = "nn.Linear" if setting.reference == "linear" else setting.reference
     plot = Plot(folder / f"{stem}.png", f"{quantity.title.format(reference)}: {setting}")

@@ -47,6 +47,11 @@ def remarks(record: Record) -> list[str]:
         f"{rows[0].case.setting}, batch {rows[0].case.batch}, {rows[0].case.mode}: {rows[0].detail}"
         for (layer, status), rows in groups.items()
     ]
+    if own := list(dict.fromkeys(row.case.layer for row in record.rows if row.checked_against)):
+        lines.append(
+            f"{', '.join(own)}: checked against a copy of itself, so its formula was not checked. "
+            "It computes something other than nn.Linear, which is only a yardstick for its cost."
+        )
     return ([incomplete(record)] if record.pending else []) + lines
 
 

@@ -1,6 +1,8 @@
+import math
 from typing import NamedTuple
 
 MODES = ("forward", "backward", "forward_backward")
+SELF = "self"  # as a reference: a float64 copy of the layer
 ITEMSIZES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 
 
@@ -13,10 +15,12 @@ class Setting(NamedTuple):
     threads: int
     in_features: int
     out_features: int
+    input_shape: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         threads = f", {self.threads} thread{'s' * (self.threads != 1)}" if self.device == "cpu" else ""
-        return f"{self.in_features} → {self.out_features}, {self.dtype}, {self.device}{threads}"
+        on = f" on ({', '.join(['batch', *map(str, self.input_shape)])})" if self.input_shape else ""
+        return f"{self.in_features} → {self.out_features}{on}, {self.dtype}, {self.device}{threads}"
 
 
 class Case(NamedTuple):
@@ -31,14 +35,16 @@ class Case(NamedTuple):
     out_features: int
     batch: int
     mode: str
+    input_shape: tuple[int, ...] = ()  # after the batch, if the user gave one
 
     @property
     def setting(self) -> Setting:
-        return Setting(*self[1:7])
+        return Setting(*self[1:7], self.input_shape)
 
     @property
     def name(self) -> str:
         shape = f"{self.in_features}x{self.out_features}"
+        shape += f"-on{'x'.join(map(str, self.input_shape))}" if self.input_shape else ""
         return f"{self.layer}-{self.device}-{self.dtype}-t{self.threads}-{shape}-b{self.batch}-{self.mode}"
 
     @property
@@ -46,8 +52,13 @@ class Case(NamedTuple):
         return self.mode != "forward"
 
     @property
+    def rows(self) -> int:
+        """Of `in_features` values each: a feature map has one at every position."""
+        return self.batch * max(1, math.prod(self.input_shape) // self.in_features)
+
+    @property
     def products(self) -> int:
-        return self.batch * self.in_features * self.out_features
+        return self.rows * self.in_features * self.out_features
 
     @property
     def flops(self) -> int:

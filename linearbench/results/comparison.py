@@ -17,6 +17,7 @@ class Change:
     old: Row | None
     new: Row | None
     # "faster", "same", "slower", "inconclusive" or "reference"; else "missing", "failing", "new", "no figure"
+    # or "other mode"
     speed: str
     memory: str = ""  # "less memory", "same" or "more memory"
     interval: tuple[float, float, float] | None = None  # new ratio over old: low, value, high
@@ -34,7 +35,14 @@ def compare(old: Record, new: Record, threshold: float) -> list[Change]:
         ]
         reason = f": they differ in {', '.join(unlike)}" if unlike else ""
         raise UsageError(f"{old.folder} and {new.folder} share no case{reason}")
-    return [_change(case, before.get(case), after.get(case), threshold) for case in before | after]
+    changes = [_change(case, before.get(case), after.get(case), threshold) for case in before | after]
+    if (old.version == 1) == (new.version == 1):
+        return changes
+    # Format 1 timed `forward` in training mode, and later ones time it in eval, which may be other work.
+    return [
+        Change(c.case, c.old, c.new, "other mode") if c.case.mode == "forward" and c.memory else c
+        for c in changes
+    ]
 
 
 def environment_changes(old: Record, new: Record) -> dict[str, tuple[object, object]]:

@@ -18,7 +18,7 @@ from linearbench.results.ownership import scratch
 FILE_NAME = "record.jsonl"
 VERSION = 2
 
-SKIPPED = ("skipped_memory", "skipped_time", "out_of_memory")
+SKIPPED = ("skipped_memory", "skipped_time", "out_of_memory", "no_backward")
 FAILED = ("wrong", "error", "crashed", "timeout", "killed")
 
 # Seconds per call in each block of one visit: the layer's, and the reference's beside them.
@@ -42,12 +42,14 @@ class Row:
     outside_bytes: int | None = None
     backend: str = ""
     error_over_bound: float | None = None
+    checked_against: str = ""  # "self", if not the reference: then the two compute different things
+    one_product: bool = True  # its work is one operation for each row, input and output
     spent_s: float = 0.0
     visits: list[Visit] = field(default_factory=list)
 
     @property
     def gflops(self) -> float | None:
-        return self.case.flops / self.time_s / 1e9 if self.time_s else None
+        return self.case.flops / self.time_s / 1e9 if self.time_s and self.one_product else None
 
 
 @dataclass
@@ -61,6 +63,7 @@ class Record:
     rows: list[Row]
     ceilings: dict[str, float] = field(default_factory=dict)  # GFLOP/s, by `ceiling_key`
     sources: set[str] = field(default_factory=set)  # digests of the code that the layers imported
+    version: int = VERSION
 
     @property
     def pending(self) -> int:
@@ -100,9 +103,9 @@ def create(record: Record) -> None:
     header = {
         name: getattr(record, name) for name in ("started", "command", "options", "environment", "layers")
     }
-    cases = [row.case for row in record.rows]
+    cases = [row.case if row.case.input_shape else row.case[:-1] for row in record.rows]
     with scratch(record.folder) as draft:
-        (draft / FILE_NAME).write_bytes(_line({"version": VERSION, **header, "cases": cases}))
+        (draft / FILE_NAME).write_bytes(_line({"version": record.version, **header, "cases": cases}))
         (draft / FILE_NAME).replace(record.folder / FILE_NAME)
 
 
@@ -121,10 +124,10 @@ def load(folder: str | Path) -> Record:
     first, *lines = path.read_bytes().split(b"\n")
     number = 1
     try:
-        schema.require_known_version(path, first, VERSION)
+        version = schema.known_version(path, first, VERSION)
         header = schema.header(first)
         rows = [Row(case) for case in header.pop("cases")]
-        record = Record(folder, **header, rows=rows)
+        record = Record(folder, **header, rows=rows, version=version)
         for line in lines[:-1]:  # the last is empty or torn
             number += 1
             if line.strip():

@@ -1,7 +1,7 @@
 """What each line of a record may hold, so that damage is named on loading and never met later."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import msgspec
 from msgspec import Meta
@@ -19,7 +19,7 @@ Mode = Literal["forward", "backward", "forward_backward"]
 Dtype = Literal["float64", "float32", "bfloat16", "float16"]
 Device = Annotated[str, Meta(pattern=r"^(cpu|cuda(:\d+)?)$")]
 Status = Literal[
-    "pending", "ok", "skipped_memory", "skipped_time", "out_of_memory",
+    "pending", "ok", "skipped_memory", "skipped_time", "out_of_memory", "no_backward",
     "wrong", "error", "crashed", "timeout", "killed",
 ]  # fmt: skip
 
@@ -38,6 +38,21 @@ class _Options(TypedDict, total=False):
     tf32: bool
     budget: Amount
     max_call: Amount
+    input_shape: list[Count]
+    surrogate_gradients: bool
+
+
+class _Case(NamedTuple):
+    layer: str
+    reference: str
+    device: Device
+    dtype: Dtype
+    threads: Count
+    in_features: Count
+    out_features: Count
+    batch: Count
+    mode: Mode
+    input_shape: tuple[Count, ...] = ()
 
 
 class _Versioned(TypedDict):
@@ -50,7 +65,7 @@ class _Header(TypedDict):
     options: _Options
     environment: dict[str, str | bool | int | dict[str, str] | None]
     layers: list[str]
-    cases: list[tuple[str, str, Device, Dtype, Count, Count, Count, Count, Mode]]
+    cases: list[_Case]
 
 
 _TIMES, _RATIOS = {"time_low_s", "time_s", "time_high_s"}, {"ratio_low", "ratio", "ratio_high"}
@@ -59,7 +74,9 @@ _EVENT_FIELDS: dict[str, Any] = {
     "status": Status,
     "detail": str,
     "backend": str,
+    "checked_against": str,
     "noisy": bool,
+    "one_product": bool,
     "spent_s": Amount,
     "error_over_bound": Amount | None,
     "visit": tuple[Annotated[list[Positive], Meta(min_length=1)], list[Positive]],
@@ -74,9 +91,10 @@ _Event = msgspec.defstruct(
 _EVENTS = msgspec.json.Decoder(_Event)
 
 
-def require_known_version(path: Path, content: bytes, newest: int) -> None:
+def known_version(path: Path, content: bytes, newest: int) -> int:
     if (version := msgspec.json.decode(content, type=_Versioned)["version"]) > newest:
         raise UsageError(f"{path} has format {version}, but this linearbench reads {newest}: upgrade it")
+    return version
 
 
 def header(line: bytes) -> dict[str, Any]:

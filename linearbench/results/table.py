@@ -6,19 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from linearbench.results.case import Case
-from linearbench.results.record import Record
+from linearbench.results.record import Record, Row
 
 FILE_NAME = "results.csv"
 COLUMNS = (
     *("layer", "device", "dtype", "threads", "in_features", "out_features", "batch", "mode", "status"),
     *("time_s", "ratio", "ratio_low", "ratio_high", "peak_bytes", "saved_bytes", "outside_bytes"),
     *("time_low_s", "time_high_s", "noisy", "gflops", "backend", "reference", "error_over_bound", "detail"),
+    *("input_shape", "checked_against"),
 )
 
 
 def write_results(record: Record, folder: Path) -> Path:
-    rows = ([getattr(row.case if c in Case._fields else row, c) for c in COLUMNS] for row in record.rows)
-    return write_csv(folder / FILE_NAME, COLUMNS, rows)
+    return write_csv(folder / FILE_NAME, COLUMNS, (list(as_dict(row).values()) for row in record.rows))
+
+
+def as_dict(row: Row) -> dict[str, Any]:
+    cells = {column: getattr(row.case if column in Case._fields else row, column) for column in COLUMNS}
+    case = row.case
+    shape = "x".join(map(str, (case.batch, *case.input_shape))) if case.input_shape else ""
+    return cells | {"input_shape": shape, "checked_against": row.checked_against or case.reference}
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Path:

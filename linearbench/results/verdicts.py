@@ -10,9 +10,10 @@ import msgspec
 
 from linearbench.errors import UsageError
 from linearbench.results import schema
+from linearbench.results.case import SELF
 
 FILE_NAME = "agreement.json"  # `report` shows a file of this name that lies beside a run
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Finding:
     message: str = ""
     cause: str = ""
     rerun: str = ""  # Python that repeats the one trial
+    cure: str = ""
+    raised: bool = False
 
 
 @dataclass
@@ -36,16 +39,19 @@ class Verdict:
     repeats: bool | None = None
     batch_invariant: bool | None = None
     error_by_width: list[tuple[schema.Count, schema.Amount, schema.Positive]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def having(self, *outcomes: str) -> list[Finding]:
         return [finding for finding in self.findings if finding.outcome in outcomes]
 
     @property
     def outcome(self) -> str:
-        return "disagrees" if self.having("fail") else "limited" if self.having("limited") else "agrees"
+        if self.having("fail", "limited"):
+            return "disagrees" if self.having("fail") else "limited"
+        return "consistent" if self.reference == SELF else "agrees"
 
     def passes(self, strict: bool) -> bool:
-        return self.outcome == "agrees" or (self.outcome == "limited" and not strict)
+        return not self.having("fail", *["limited"] * strict)
 
 
 def dump(
@@ -72,7 +78,7 @@ class _Stored:
 def load(path: Path) -> tuple[list[Verdict], list[str]]:
     """The verdicts, and the order of layers that gives each its colour."""
     try:
-        schema.require_known_version(path, content := path.read_bytes(), VERSION)
+        schema.known_version(path, content := path.read_bytes(), VERSION)
         stored = msgspec.json.decode(content, type=_Stored)
     except schema.DAMAGE as error:
         raise UsageError(f"{path} is damaged: {schema.cause(error)}") from error

@@ -36,7 +36,7 @@ def load(spec: str) -> Callable[..., Any]:
         ]
         raise UsageError(f"{source} has no {attribute}; it defines {', '.join(own) or 'nothing'}") from None
     if not callable(found):
-        raise UsageError(f"{spec} is a {type(found).__name__}, not a class or a factory")
+        raise UsageError(f"{specs.bare(spec)} is a {type(found).__name__}, not a class or a factory")
     return found
 
 

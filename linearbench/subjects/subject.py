@@ -1,134 +1,82 @@
-"""Build any layer at any shape, and see its parameters as `nn.Linear`'s."""
+"""A layer that we know how to build and call."""
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from linearbench.errors import UsageError, one_line
-from linearbench.subjects import specs
-from linearbench.subjects.loading import load
-
-# Never square, so that out x in shows from in x out. The later ones are for layers that need whole tiles.
-_PROBE_SHAPES = ((36, 20), (256, 128), (576, 1024))
+from linearbench.subjects import inputs
+from linearbench.subjects.construction import Maker, cast
+from linearbench.subjects.inputs import Example
+from linearbench.subjects.layer import BIAS, WEIGHT, Layer, Slot, is_plain, named_state
 
 
-@dataclass(frozen=True)
-class Layer:
-    """A built module, with its weight and bias wherever and however it stores them."""
-
-    module: nn.Module
-    weight: Tensor
-    bias: Tensor | None
-    shape: tuple[int, int]  # out, in
-    transposed: bool
+@dataclass(frozen=True, eq=False)
+class Subject:
+    name: str
+    maker: Maker
+    widths: tuple[int, int]  # an (in, out) at which it works
+    example: Example | None = None  # if there is one, the widths are fixed
+    # Its weight and bias, if these are all the parameters that it has.
+    linear_slots: Mapping[str, Slot] = field(default_factory=dict)
+    slots: Mapping[str, Slot] | None = None  # None: every tensor under its own name
+    multiple: int = 1  # of which both widths must be one
+    square: bool = False
+    device: str = "cpu"  # where it is known to run, and in which dtype as it comes
+    dtype: torch.dtype = torch.float32
+    positive: bool = False  # its input must be
+    primed: bool = False  # a first call completes it, as with lazy modules
+    first_output: bool = False
+    has_rows: bool = True  # it maps rows of `in` features to as many rows of `out`
 
     @property
-    def parameters(self) -> list[Tensor]:
-        return [self.weight] if self.bias is None else [self.weight, self.bias]
+    def has_one_weight(self) -> bool:
+        return WEIGHT in self.linear_slots
 
-    def stored(self, weight: Tensor) -> Tensor:
-        """An out x in matrix in this layer's own layout."""
-        return (weight.T if self.transposed else weight).reshape(self.weight.shape)
-
-    def matrix(self, stored: Tensor) -> Tensor:
-        """A tensor in this layer's own layout as an out x in matrix."""
-        return stored.reshape(self.shape[::-1]).T if self.transposed else stored.reshape(self.shape)
-
-    @torch.no_grad()
-    def load(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.weight.copy_(self.stored(weight))
-        if self.bias is not None:
-            self.bias.copy_(torch.zeros(()) if bias is None else bias.reshape(self.bias.shape))
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A class or factory whose parameters have been matched."""
-
-    name: str
-    factory: Callable[..., Any]
-    weight_name: str
-    bias_name: str | None
-    transposed: bool
-    shape: tuple[int, int]  # an (in, out) at which it builds
-
-    def build(
-        self, in_features: int, out_features: int, bias: bool, device: str, dtype: torch.dtype
-    ) -> Layer:
-        module = _construct(self.factory, in_features, out_features, bias, device, dtype)
-        parameters = dict(module.named_parameters())
-        found = parameters.get(self.bias_name or "")
-        return Layer(
-            module, parameters[self.weight_name], found, (out_features, in_features), self.transposed
-        )
+    @property
+    def has_bias(self) -> bool:
+        return BIAS in self.linear_slots
 
     @property
     def bias_is_optional(self) -> bool:
-        return self.bias_name is None or "bias" in _keywords(self.factory)
+        return not self.has_bias or "bias" in self.maker.options
 
+    def build(
+        self, in_features: int, out_features: int, bias: bool | None, device: str, dtype: torch.dtype
+    ) -> Layer:
+        """In training mode. A `bias` of None leaves that to the layer's default."""
+        # Its author may have mixed dtypes on purpose, and a cast would undo that.
+        as_it_comes = dtype == self.dtype and not self.has_one_weight
+        options: dict[str, Any] = {"bias": bias, "device": device, "dtype": None if as_it_comes else dtype}
+        module = self.maker.make((in_features, out_features), **options)
+        if device != "cpu" or self.maker.is_instance:
+            module.to(device)
+        if not as_it_comes:
+            cast(module, dtype)
+        module.train()
+        if self.primed:
+            with torch.no_grad():
+                module(self.input(3, in_features, device, dtype))
+        return self.around(module)
 
-def subject(layer: str | Callable[..., Any], name: str | None = None) -> Subject:
-    """From a SPEC, a class or a factory."""
-    factory = load(layer) if isinstance(layer, str) else layer
-    name = name or (specs.split(layer)[1] if isinstance(layer, str) else getattr(layer, "__name__", "layer"))
-    if isinstance(factory, nn.Module):
-        raise UsageError(
-            f"{name} is a built layer: give its class, or a function of (in_features, out_features)"
-        )
-    errors = []
-    for shape in _PROBE_SHAPES:
-        try:
-            with torch.random.fork_rng([]):
-                module = _construct(factory, *shape, True, None, None)
-        except Exception as error:
-            errors.append(one_line(error))
+    def around(self, module: nn.Module) -> Layer:
+        own = {name: Slot(name) for name, tensor in named_state(module).items() if is_plain(tensor)}
+        return Layer(module, own if self.slots is None else self.slots, self.first_output)
+
+    def input(
+        self, batch: int, width: int, device: str, dtype: torch.dtype, random: torch.Generator | None = None
+    ) -> Tensor:
+        if self.example:
+            x = self.example.draw(batch, random, self.positive)
         else:
-            return Subject(name, factory, *_match(name, module, *shape), shape)
-    raise UsageError(f"cannot build {name}(in_features, out_features): {errors[0]}")
+            x = inputs.draw((batch, width), random, self.positive)
+        return x.to(device, dtype if x.is_floating_point() else x.dtype)
 
-
-def _keywords(factory: Callable[..., Any]) -> set[str]:
-    parameters = inspect.signature(factory).parameters.values()
-    names = {parameter.name for parameter in parameters}
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        # **kwargs may go on to nn.Linear, or to something that takes no such argument.
-        passes_on = isinstance(factory, type) and issubclass(factory, nn.Linear)
-        return names | {"bias"} if passes_on else names
-    return names
-
-
-def _construct(
-    factory: Callable[..., Any], in_features: int, out_features: int, bias: bool, device: Any, dtype: Any
-) -> nn.Module:
-    accepted = _keywords(factory)
-    offered = {"bias": bias, "device": device, "dtype": dtype}
-    options = {key: value for key, value in offered.items() if key in accepted and value is not None}
-    # Hugging Face's Conv1D is declared as (nf, nx): outputs first.
-    sizes = {"nx": in_features, "nf": out_features} if {"nx", "nf"} <= accepted else {}
-    module = factory(**sizes, **options) if sizes else factory(in_features, out_features, **options)
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"it gives a {type(module).__name__}, not an nn.Module")
-    return module.to(device=device, dtype=dtype)
-
-
-def _match(name: str, module: nn.Module, in_features: int, out_features: int) -> tuple[str, str | None, bool]:
-    """The weight's name, the bias's name, and whether the weight is stored in x out."""
-    parameters = dict(module.named_parameters())
-    if any(nn.parameter.is_lazy(parameter) for parameter in parameters.values()):
-        raise UsageError(f"cannot match the parameters of {name}: they are lazy, and have no shape yet")
-    weights = [key for key, value in parameters.items() if value.numel() == in_features * out_features]
-    biases = [key for key, value in parameters.items() if value.numel() == out_features]
-    if len(weights) == 1 and len(biases) <= 1 and len(parameters) == 1 + len(biases):
-        sizes = [size for size in parameters[weights[0]].shape if size != 1]
-        if out_features in (sizes[0], sizes[-1]):
-            return weights[0], next(iter(biases), None), sizes[0] != out_features
-    found = ", ".join(f"{key} {tuple(value.shape)}" for key, value in parameters.items()) or "none"
-    raise UsageError(
-        f"cannot match the parameters of {name}({in_features}, {out_features}): expected one weight "
-        f"({out_features} x {in_features}, its transpose or a conv kernel) and at most one bias, "
-        f"found {found}"
-    )
+    def fitted(self, in_features: int, out_features: int) -> tuple[int, int]:
+        """The nearest widths that it takes."""
+        if self.example:
+            return self.widths
+        first, second = (-(-width // self.multiple) * self.multiple for width in (in_features, out_features))
+        return first, first if self.square else second

@@ -30,7 +30,7 @@ def network_with(subject: Subject, seed: int, device: str, dtype: torch.dtype) -
     network = reference_cnn().to(device, dtype)
     layer, linear = subject.build(FEATURES, HIDDEN, True, device, dtype), network[_LAYER_UNDER_TEST]
     assert isinstance(linear, nn.Linear)
-    layer.load(linear.weight, linear.bias)
+    layer.load(linear.state_dict())
     network[_LAYER_UNDER_TEST] = layer.module
     # Pooling is several times as fast with channels last.
     network[:_LAYER_UNDER_TEST].to(memory_format=torch.channels_last)

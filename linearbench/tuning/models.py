@@ -17,11 +17,12 @@ from linearbench.tuning.confirmation import stand_in
 def load_model(name: str) -> nn.Module:
     """A torchvision model with random weights, or the model or model-making function that a SPEC names."""
     if specs.split(name)[0]:
-        found = load(name)
+        found, (positional, keywords) = load(name), specs.arguments(name)
         try:
-            model = found if isinstance(found, nn.Module) else found()
+            model = found if isinstance(found, nn.Module) else found(*positional, **keywords)
         except Exception as error:
-            raise UsageError(f"cannot build {name} with no arguments: {one_line(error)}") from error
+            how = "" if positional or keywords else " with no arguments"
+            raise UsageError(f"cannot build {name}{how}: {one_line(error)}") from error
         if not isinstance(model, nn.Module):
             raise UsageError(f"{name} gives a {type(model).__name__}, not an nn.Module")
         return model

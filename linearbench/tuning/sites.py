@@ -9,16 +9,17 @@ from typing import NamedTuple
 import torch
 
 from linearbench.agreement.at_shape import ShapeCheck
+from linearbench.agreement.choosing import standard_for
 from linearbench.agreement.examiner import Examiner
 from linearbench.agreement.judging import Mismatch
-from linearbench.agreement.oracles import LinearOracle
 from linearbench.agreement.probes import Shape
 from linearbench.measure import machine
 from linearbench.measure.clock import paired_visits
 from linearbench.measure.steps import Step, layer_step
 from linearbench.results import statistics
 from linearbench.results.statistics import Ratio
-from linearbench.subjects.subject import Layer, subject
+from linearbench.subjects.discovery import subject
+from linearbench.subjects.layer import WEIGHT, Layer
 
 _BUDGET_S = 0.3  # for one formulation
 _LARGEST_BROADCAST = 1 << 18  # products; past this it only loses, by more and more, and can fill memory
@@ -60,17 +61,17 @@ def race(site: Site, stock_key: str, keys: Sequence[str], model_bytes: int) -> d
         grad = torch.randn(*site.input_shape[:-1], shape.out_features).to(x)
         stock = subject(stock_key).build(*shape[1:], site.bias, site.device, site.dtype)
         # In a large model a weight has left the caches before its next use, so copies take turns.
-        copies = min(64, min(model_bytes, _COLD_BYTES) // stock.weight.nbytes)
-        weights = itertools.cycle(
-            [stock.weight.data, *(stock.weight.data.clone() for _ in range(copies - 1))]
-        )
+        weight = stock.tensors[WEIGHT].data
+        copies = min(64, min(model_bytes, _COLD_BYTES) // weight.nbytes)
+        weights = itertools.cycle([weight, *(weight.clone() for _ in range(copies - 1))])
 
         def step(layer: Layer) -> Step:
             layer.module.requires_grad_(site.gradients[1])
             plain = layer_step(
                 layer, x, grad, "forward_backward" if any(site.gradients) else "forward", site.gradients[0]
             )
-            return replace(plain, prepare=lambda: setattr(layer.weight, "data", next(weights)))
+            own = layer.tensors[WEIGHT]
+            return replace(plain, prepare=lambda: setattr(own, "data", next(weights)))
 
         check = None
         for key in keys:
@@ -78,9 +79,12 @@ def race(site: Site, stock_key: str, keys: Sequence[str], model_bytes: int) -> d
             visits = paired_visits(lambda: (step(layer), step(stock)), _BUDGET_S)  # noqa: B023
             timing = Timing(statistics.ratio(visits), statistics.reference_time(visits))
             if timing.ratio.high < 1:
-                exam = Examiner(subject(stock_key), LinearOracle(), site.bias, site.device, site.dtype, 0)
+                standard = standard_for(subject(stock_key), None)
+                exam = Examiner(
+                    standard if site.bias else standard.without_bias(), site.device, site.dtype, 0
+                )
                 check = check or ShapeCheck(exam, shape, any(site.gradients))
-                layer.weight.data = torch.empty_like(layer.weight)
+                layer.tensors[WEIGHT].data = torch.empty_like(weight)
                 try:
                     check.run(layer)
                 except Mismatch:

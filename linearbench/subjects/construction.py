@@ -1,0 +1,93 @@
+"""Call a class or factory with the arguments that it asks for."""
+
+import inspect
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from linearbench.copies import private_copy
+from linearbench.subjects.layer import is_plain, named_state
+from linearbench.subjects.specs import Arguments
+
+# Names under which the widths are not always the first two arguments, or in that order.
+_WIDTH_NAMES = (
+    *((f"in_{noun}", f"out_{noun}") for noun in ("features", "channels", "dim", "size")),
+    *((f"input_{noun}", f"output_{noun}") for noun in ("features", "dim", "size")),
+    *(("dim_in", "dim_out"), ("dim", "dim_out"), ("dim", "out_dim"), ("d_in", "d_out"), ("nx", "nf")),
+)
+_CASTS = {torch.float64: "double", torch.float32: "float", torch.bfloat16: "bfloat16", torch.float16: "half"}
+
+
+@dataclass(eq=False)
+class Maker:
+    source: Callable[..., Any]  # a class, a factory, or a built module to copy
+    arguments: Arguments
+    takes_widths: bool
+    _shares_tensors: bool | None = field(default=None, init=False)
+
+    @cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        try:
+            return {} if self.is_instance else dict(inspect.signature(self.source).parameters)
+        except (TypeError, ValueError):  # a builtin
+            return {}
+
+    @property
+    def is_instance(self) -> bool:
+        return isinstance(self.source, nn.Module)
+
+    @cached_property
+    def options(self) -> set[str]:
+        """Which of bias, device and dtype are ours to choose."""
+        names = set(self.parameters)
+        # **kwargs may go on to nn.Linear, or to something that takes no such argument.
+        has_rest = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
+        if has_rest and isinstance(self.source, type) and issubclass(self.source, nn.Linear):
+            names.add("bias")
+        return (
+            ({"bias", "device", "dtype"} & names) - set(self.arguments.keywords)
+            if self.takes_widths
+            else set()
+        )
+
+    @cached_property
+    def width_names(self) -> tuple[str, ...]:
+        by_keyword = {name for name, own in self.parameters.items() if own.kind is not own.POSITIONAL_ONLY}
+        return next((pair for pair in _WIDTH_NAMES if set(pair) <= by_keyword), ())
+
+    def make(self, widths: tuple[int, int], **offered: Any) -> nn.Module:
+        """An `offered` option is left out if it is None, or if the source does not take it."""
+        if isinstance(self.source, nn.Module):
+            return private_copy(self.source)
+        module = self._call(widths, offered)
+        if self._shares_tensors is None:  # as when a factory wraps the user's trained layer
+            self._shares_tensors = bool(_addresses(module) & _addresses(self._call(widths, offered)))
+        return private_copy(module) if self._shares_tensors else module
+
+    def _call(self, widths: tuple[int, int], offered: dict[str, Any]) -> nn.Module:
+        positional, keywords = deepcopy(self.arguments)  # a constructor may change a list
+        keywords |= {
+            key: value for key, value in offered.items() if key in self.options and value is not None
+        }
+        if self.takes_widths and self.width_names:
+            module = self.source(**dict(zip(self.width_names, widths, strict=True)), **keywords)
+        else:
+            module = self.source(*(widths if self.takes_widths else positional), **keywords)
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"it gives a {type(module).__name__}, not an nn.Module")
+        return module
+
+
+def cast(module: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Not `module.to(dtype)`, which would make complex parameters real."""
+    getattr(module, _CASTS[dtype])()
+    return module
+
+
+def _addresses(module: nn.Module) -> set[int]:
+    return {tensor.data_ptr() for tensor in named_state(module).values() if is_plain(tensor)} - {0}

@@ -1,0 +1,287 @@
+"""From a SPEC, a class, a factory or a module to a `Subject`, by trying what it takes."""
+
+import itertools
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from linearbench.copies import random_state_kept, reseed
+from linearbench.errors import UsageError, one_line
+from linearbench.layers import FORMULATIONS
+from linearbench.results.case import SELF
+from linearbench.subjects import specs, suggestions
+from linearbench.subjects.construction import Maker
+from linearbench.subjects.inputs import Example
+from linearbench.subjects.layer import BIAS, WEIGHT, Slot, first_tensor, is_real
+from linearbench.subjects.loading import load
+from linearbench.subjects.subject import Subject
+
+Given = str | Callable[..., Any]
+
+# Never square, so that out x in shows from in x out. The later ones are for layers that need whole tiles.
+_WIDTHS = ((36, 20), (256, 128), (576, 1024), (768, 256))
+_MULTIPLES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64, 128, 256, 512)
+_BIAS_NAME = re.compile(r"bias|offset|shift|intercept|(^|[._])b\d?$", re.IGNORECASE)
+_FAILURES = (Exception, SystemExit)
+
+
+@random_state_kept()
+@torch.inference_mode(False)
+def subject(
+    layer: Given, name: str | None = None, example: Example | None = None, out_features: int | None = None
+) -> Subject:
+    """With an `example`, a layer that takes widths gets its width, and `out_features` or twice as many."""
+    if isinstance(layer, str):
+        source, arguments, name = load(layer), specs.arguments(layer), name or specs.names([layer])[layer]
+    elif callable(layer):
+        source, arguments = layer, specs.Arguments((), {})
+    else:
+        raise UsageError(f"expected a SPEC, a class, a factory or a module, got a {type(layer).__name__}")
+    maker = Maker(source, arguments, not (arguments.positional or isinstance(source, nn.Module)))
+    blank = Subject(name or getattr(layer, "__name__", type(layer).__name__), maker, _WIDTHS[0])
+    if source in FORMULATIONS.values() and not example and not str(arguments):
+        slots = {WEIGHT: Slot(WEIGHT), BIAS: Slot(BIAS)}
+        return replace(blank, linear_slots=slots, slots=slots)
+    reseed(0)
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            if example:
+                return _with_input(blank, example, out_features)
+            if not maker.takes_widths:
+                maker.make(blank.widths)
+                raise _Refusal("is built as written, so it needs an input")
+            return _with_any_widths(blank)
+        except _FAILURES as error:
+            raise UsageError(_explain(layer, blank, example, error)) from error.__cause__ or error
+
+
+def pair(
+    layer: Given, reference: Given | None, names: tuple[str | None, str | None], example: Example | None
+) -> tuple[Subject, Subject | str | None]:
+    """The layer, and its reference on the same input and widths. SELF and None stay as they are."""
+    own = subject(layer, names[0], example)
+    if reference is None or reference == SELF:
+        return own, reference
+    if reference in FORMULATIONS:  # ours take rows, wherever the layer's features lie
+        return own, subject(reference, names[1])
+    other = subject(reference, names[1], example, own.widths[1])
+    if other.widths != own.widths and example:
+        own = subject(layer, names[0], example, other.widths[1])
+    return own, other
+
+
+def called(subject: Subject) -> Subject:
+    """With what only a call shows. A layer that is held to nn.Linear needs none of it."""
+    if subject.example or not subject.has_one_weight:
+        return subject
+    with random_state_kept(), warnings.catch_warnings(action="ignore"):
+        try:
+            return _with_constraints(subject)
+        except _FAILURES as error:
+            raise UsageError(f"{subject.name} {_cause(error)}") from error
+
+
+def smaller_example(*subjects: Subject) -> Example | None:
+    """An input with fewer positions that they all take, on which most trials can be quick."""
+    if not (given := subjects[0].example):
+        return None
+    positions = [axis for axis in range(1, len(given.shape)) if axis != given.axis % len(given.shape)]
+    for sizes in (7, 6, 5), (8, 8, 8), (16, 16, 16):  # unequal if possible, so that swapped axes show
+        example = given
+        for axis, size in zip(positions, itertools.cycle(sizes)):
+            example = example.resized(axis, min(size, given.shape[axis]))
+        if example.shape != given.shape and all(runs(replace(each, example=example)) for each in subjects):
+            return example
+    return None
+
+
+class _Refusal(Exception):
+    """Its text follows the layer's name."""
+
+
+def _with_any_widths(blank: Subject) -> Subject:
+    for widths in _WIDTHS:
+        with suppress(*_FAILURES):
+            found = _with_linear_slots(replace(blank, widths=widths), blank.maker.make(widths, bias=True))
+            break
+    else:
+        found = blank
+    if not found.has_one_weight:
+        return _with_constraints(blank)
+    # A weight that is a conv kernel may mean a layer for feature maps. Any other fault is for the check.
+    if found.maker.make(found.widths).get_parameter(found.linear_slots[WEIGHT].name).dim() > 2:
+        try:
+            _with_constraints(found)
+        except _Refusal:
+            if suggestions.input_shape(found.maker, found.widths, runs):
+                raise
+    return found
+
+
+def _with_constraints(blank: Subject) -> Subject:
+    """At the first widths that work. They are odd multiples, so that no larger factor is met by luck."""
+    errors: list[BaseException] = []
+    for square, multiple in itertools.product((False, True), _MULTIPLES):
+        first, second = (multiple * (-(-width // multiple) | 1) for width in (37, 21))
+        widths = (first, first) if square else (first + 2 * multiple * (first == second), second)
+        try:
+            found, output = _tried(replace(blank, widths=widths, multiple=multiple, square=square))
+        except _FAILURES as error:
+            errors.append(error)
+            continue
+        found = replace(found, has_rows=output.shape == (3, widths[1]))
+        # Blocks that do not divide a width may lose outputs without an error.
+        if found.has_rows or output.dim() != 2 or not 0 < widths[1] - output.shape[1] < widths[1] // 2:
+            return found if found.has_one_weight or not found.primed else _with_linear_slots(found)
+        errors.append(_Refusal(f"gives {output.shape[1]} outputs where {widths[1]} were asked for"))
+    raise next((error for error in errors if isinstance(error, _Refusal)), errors[0])
+
+
+def _with_input(blank: Subject, example: Example, out_features: int | None) -> Subject:
+    def candidates() -> Iterator[Subject]:
+        for axis in ((-1, 1) if len(example.shape) > 2 else (-1,)) if blank.maker.takes_widths else ():
+            yield replace(blank, widths=(example.shape[axis], out_features or 2 * example.shape[axis]))
+        yield replace(blank, maker=replace(blank.maker, takes_widths=False))
+
+    errors = []
+    for candidate in candidates():
+        try:
+            found, output = _tried(replace(candidate, example=example, positive=example.is_positive))
+            break
+        except _FAILURES as error:
+            errors.append(error)
+    else:
+        raise next((error for error in errors if isinstance(error, _Refusal)), errors[0])
+    located = example.resized(0, 3).located(output.shape, lambda other: runs(replace(found, example=other)))
+    out_width = output.shape[located.axis] if output.dim() > 1 else 1
+    maker = found.maker
+    if maker.takes_widths:  # from now on it is built with these, whatever widths its output shows
+        named = dict(zip(maker.width_names, found.widths, strict=False))
+        arguments = specs.Arguments(() if named else found.widths, named | maker.arguments.keywords)
+        maker = Maker(maker.source, arguments, takes_widths=False)
+    found = replace(
+        found,
+        maker=maker,
+        widths=(example.shape[located.axis], out_width),
+        example=located.resized(0, example.shape[0]),
+        has_rows=located.has_rows,
+    )
+    return _with_linear_slots(found) if found.has_rows and not found.first_output else found
+
+
+def _tried(blank: Subject) -> tuple[Subject, Tensor]:
+    """Build and call it. A layer that builds but does not run raises `_Refusal`."""
+    module = blank.maker.make(blank.widths)
+    own = [parameter.dtype for parameter in module.parameters() if is_real(parameter)]
+    lazy = any(map(nn.parameter.is_lazy, itertools.chain(module.parameters(), module.buffers())))
+    dtypes = dict.fromkeys([*(own if len(set(own)) == 1 else ()), torch.float32, *own])
+    errors = []
+    for device, dtype in itertools.product(("cpu", "cuda")[: 1 + torch.cuda.is_available()], dtypes):
+        found = replace(blank, device=device, dtype=dtype, primed=lazy)
+        for attempt in found, replace(found, positive=True):
+            try:
+                returned = _call(attempt)
+                if not isinstance(output := first_tensor(returned), Tensor) or not output.is_floating_point():
+                    kind = output.dtype if isinstance(output, Tensor) else type(output).__name__
+                    raise TypeError(f"it returns {kind}, not a floating-point tensor")
+            except _FAILURES as error:
+                errors.append(error)
+                continue
+            if attempt is found and not output.isfinite().all():
+                with suppress(*_FAILURES):
+                    finite = first_tensor(_call(replace(found, positive=True))).isfinite().all()
+                    attempt = replace(found, positive=bool(finite))
+            return replace(attempt, first_output=returned is not output), output
+    shape = blank.example.shape if blank.example else f"(batch, {blank.widths[0]})"
+    raise _Refusal(f"cannot be called on input of shape {shape}: {one_line(errors[0])}") from errors[0]
+
+
+def _call(subject: Subject) -> Any:
+    place = subject.device, subject.dtype
+    return subject.build(*subject.widths, None, *place).module(subject.input(3, subject.widths[0], *place))
+
+
+def runs(subject: Subject) -> bool:
+    try:
+        _call(subject)
+    except _FAILURES:
+        return False
+    return True
+
+
+def _with_linear_slots(subject: Subject, module: nn.Module | None = None) -> Subject:
+    """With its weight and bias, if its parameters are one out x in weight and at most a bias."""
+    if module is None:
+        module = subject.build(*subject.widths, True, subject.device, subject.dtype).module
+    in_features, out_features = subject.widths
+    parameters = dict(module.named_parameters())
+    if not 1 <= len(parameters) <= 2 or not all(map(is_real, parameters.values())):
+        return subject
+    weight, *rest = sorted(parameters, key=lambda name: (-parameters[name].numel(), -parameters[name].dim()))
+    sizes = [size for size in parameters[weight].shape if size != 1] or [1]
+    if parameters[weight].numel() != in_features * out_features or out_features not in (sizes[0], sizes[-1]):
+        return subject
+    transposed = sizes[0] != out_features
+    if in_features == out_features > 1:
+        transposed = _is_transposed(subject, module, parameters[weight])
+    slots = {WEIGHT: Slot(weight, transposed)}
+    for name in rest:
+        vector = parameters[name]
+        if vector.numel() != out_features or not (
+            _BIAS_NAME.search(name) or _is_added(subject, module, vector)
+        ):
+            return subject
+        slots[BIAS] = Slot(name)
+    return replace(subject, linear_slots=slots, slots=slots)
+
+
+@torch.enable_grad()
+def _is_added(subject: Subject, module: nn.Module, vector: Tensor) -> bool:
+    """Whether it moves the output by the same amount for any input, as a bias does and a scale does not."""
+    try:
+        for parameter in module.parameters():
+            parameter.data.normal_(0, 0.2)
+        first, second = (subject.input(3, subject.widths[0], subject.device, vector.dtype) for _ in range(2))
+        before = module(first).clone(), module(second).clone()
+        vector.data += 1
+        moves = module(first) - before[0], module(second) - before[1]
+        return bool(
+            (torch.isclose(*moves, rtol=0.05, atol=0) & (before[0] != before[1])).double().mean() > 0.5
+        )
+    except _FAILURES:
+        return True
+
+
+@torch.no_grad()
+def _is_transposed(subject: Subject, module: nn.Module, weight: Tensor) -> bool:
+    """A square weight's shape does not show its layout, but the output that one element feeds does."""
+    axis = subject.example.axis if subject.example else -1
+    x = subject.input(3, subject.widths[0], subject.device, weight.dtype)
+    weight.zero_()
+    before = module(x).clone()
+    weight[torch.unravel_index(torch.tensor(1), weight.shape)] = 1
+    return bool((module(x) - before).select(axis, 1).any())
+
+
+def _cause(error: BaseException) -> str:
+    return str(error) if isinstance(error, _Refusal) else f"cannot be built: {one_line(error)}"
+
+
+def _explain(layer: Given, blank: Subject, example: Example | None, error: BaseException) -> str:
+    def works(maker: Maker) -> bool:
+        with suppress(*_FAILURES):
+            attempt = replace(blank, maker=maker)
+            return bool(_with_input(attempt, example, None) if example else _with_constraints(attempt))
+        return False
+
+    name = blank.name
+    if blank.maker.takes_widths and not example and not isinstance(error, _Refusal):
+        name += ", given in_features and out_features,"
+    advice = suggestions.advice(layer if isinstance(layer, str) else None, blank.maker, works, runs)
+    return f"{name} {_cause(error).rstrip('.')}. {advice}"

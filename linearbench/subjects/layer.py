@@ -1,0 +1,112 @@
+"""A built module, and its parameters and buffers under the names that probes use."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+State = dict[str, Tensor]
+WEIGHT, BIAS = "weight", "bias"  # a one-weight layer's, as nn.Linear holds them
+
+
+class Slot(NamedTuple):
+    """Where a module keeps one tensor of a probe's state."""
+
+    name: str
+    transposed: bool = False
+
+    def stored(self, value: Tensor, shape: torch.Size) -> Tensor:
+        """A probe's tensor in the module's layout."""
+        return (value.reshape(_rows(value.shape), -1).T if self.transposed else value).reshape(shape)
+
+    def probed(self, stored: Tensor, shape: torch.Size) -> Tensor:
+        """The module's tensor in the probe's layout."""
+        return (stored.reshape(-1, _rows(shape)).T if self.transposed else stored).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Layer:
+    module: nn.Module
+    slots: Mapping[str, Slot]
+    first_output: bool = False  # it returns several things, and the first tensor counts
+
+    def __call__(self, x: Tensor) -> Any:
+        return self.output(self.module(x))
+
+    def output(self, returned: Any) -> Any:
+        return first_tensor(returned) if self.first_output else returned
+
+    @property
+    def tensors(self) -> State:
+        """Looked up each time, since a call may put a new tensor in a buffer's place."""
+        own = named_state(self.module)
+        return {name: own[slot.name] for name, slot in self.slots.items() if slot.name in own}
+
+    @property
+    def trainable(self) -> State:
+        return {name: tensor for name, tensor in self.tensors.items() if tensor.requires_grad}
+
+    @torch.no_grad()
+    def load(self, state: Mapping[str, Tensor], *, unnoticed: bool = False) -> None:
+        """Write in place; if `unnoticed`, through `.data`, which leaves the version counter alone."""
+        for name, tensor in self.tensors.items():
+            if name not in state:
+                continue
+            if tensor.numel() == state[name].numel():
+                (tensor.data if unnoticed else tensor).copy_(
+                    self.slots[name].stored(state[name], tensor.shape)
+                )
+            else:  # a buffer that takes its size from the first call
+                tensor.data = state[name].to(tensor, copy=True)
+
+    def snapshot(self, like: Mapping[str, Tensor]) -> State:
+        """Copies of the tensors that `like` names, in its layout."""
+        own = self.tensors
+        return {
+            name: (
+                self.slots[name].probed(own[name], value.shape)
+                if own[name].numel() == value.numel()
+                else own[name]
+            )
+            .detach()
+            .clone()
+            for name, value in like.items()
+            if name in own
+        }
+
+
+def named_state(module: nn.Module) -> State:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its elements can be read and written as they are. A quantised or sparse one's cannot."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_quantized
+    )
+
+
+def is_real(tensor: Tensor) -> bool:
+    """A plain floating-point tensor that torch can do arithmetic on."""
+    return is_plain(tensor) and tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def loose_tensors(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """The full name, owner and attribute of each tensor that is neither a parameter nor a buffer."""
+    for prefix, owner in module.named_modules():
+        for attribute, value in list(vars(owner).items()):
+            if isinstance(value, Tensor):
+                yield f"{prefix}.{attribute}".lstrip("."), owner, attribute
+
+
+def first_tensor(returned: Any) -> Any:
+    parts = returned.values() if isinstance(returned, Mapping) else returned
+    if isinstance(returned, Mapping | tuple | list):
+        return next((found for part in parts if isinstance(found := first_tensor(part), Tensor)), returned)
+    return returned
+
+
+def _rows(shape: torch.Size) -> int:
+    return next((size for size in shape if size != 1), 1)
