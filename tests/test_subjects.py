@@ -1,13 +1,20 @@
 """Layers as people write them."""
 
+import copy
+import shlex
+
+import kinds
 import pytest
 import torch
 from torch import nn
 
 from linearbench import assert_agrees
+from linearbench.cli.arguments import parser
 from linearbench.errors import UsageError
 from linearbench.subjects import specs
-from linearbench.subjects.subject import subject
+from linearbench.subjects.discovery import subject
+from linearbench.subjects.layer import Slot
+from linearbench.subjects.matching import matched
 
 
 class Conv1D(nn.Module):
@@ -62,29 +69,123 @@ def test_layouts_and_signatures(factory):
 
 
 @pytest.mark.parametrize(
-    ("factory", "message"),
+    ("factory", "reference"),
     [
-        (
-            lambda n, m: nn.Sequential(nn.Linear(n, 4), nn.Linear(4, m)),
-            r"cannot match .* found 0.weight \(4, 36\)",
-        ),
-        (lambda n, m: nn.Identity(), "found none"),
-        (lambda n, m: nn.LazyLinear(m), "lazy"),
-        (lambda n, m, rank: None, "missing 1 required positional argument: 'rank'"),
-        (lambda n, m: 3, "not an nn.Module"),
-        (nn.Linear(2, 2), "a built layer"),
+        (lambda n, m: nn.LazyLinear(m), "linear"),
+        (lambda out_features, in_features: nn.Linear(in_features, out_features), "linear"),
+        (lambda n, m: nn.Sequential(nn.Linear(n, 4), nn.Linear(4, m)), "self"),
+        (lambda n, m: nn.Identity(), "self"),
+        (kinds.Scaled, "self"),
+        (kinds.RBF, "self"),
     ],
 )
-def test_layers_that_cannot_be_matched(factory, message):
+def test_the_default_reference(factory, reference):
+    (verdict,) = assert_agrees(factory, device="cpu", dtype="float32", only="values")
+    assert (verdict.reference, verdict.outcome) == (
+        reference,
+        "consistent" if reference == "self" else "agrees",
+    )
+
+
+NEEDY = """
+    import torch
+    def Ranked(in_features, out_features, rank):
+        return torch.nn.Sequential(torch.nn.Linear(in_features, rank), torch.nn.Linear(rank, out_features))
+"""
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause", "works"),
+    [
+        ("my.py:Ranked", "missing 1 required positional argument: 'rank'", "'my.py:Ranked(rank=4)'"),
+        ("my.py:Ranked(rank=2, rnak=3)", "unexpected keyword argument 'rnak'", "'my.py:Ranked(rank=2)'"),
+        ("torch.nn:Conv2d(6, 8, 3)", "needs an input", "'torch.nn:Conv2d(6, 8, 3)' --input-shape 8,6,16,16"),
+        ("torch.nn:Conv2d(kernel_size=1)", "cannot be called on input of shape", "--input-shape 8,64,16,16"),
+        ("torch.nn:Conv1d(kernel_size=3)", "cannot be called on input of shape", "--input-shape 8,64,16"),
+    ],
+)
+def test_a_layer_that_cannot_be_built_or_called_gets_a_spec_that_works(write, spec, cause, works):
+    write("my.py", NEEDY)
+    with pytest.raises(UsageError) as error:
+        subject(spec)
+    message = str(error.value)
+    assert cause in message and message.endswith(works) and "\n" not in message
+    arguments = parser().parse_args(["check", *shlex.split(message.partition("This works: ")[2])])
+    assert assert_agrees(arguments.layers[0][0], example_input=arguments.input_shape, only="values")
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (lambda n, m: 3, "not an nn.Module"),
+        (nn.Linear(2, 2), r"example_input=torch.randn\(8, 2\)"),
+        ("torch.nn:Linear(__import__('os').mkdir('made'))", "is not a literal"),
+        ("torch.nn:Linear(bias=false)", "false in Linear.* is not a literal"),
+        ("torch.nn:Linear(**{'bias': 1})", "is not a literal"),
+        ("torch.nn:Linear(3, 4", "cannot read the arguments"),
+        ("torch.nn:Linear(3, 4).half()", "cannot read the arguments"),
+    ],
+)
+def test_what_is_no_layer(here, layer, message):
     with pytest.raises(UsageError, match=message):
-        subject(factory)
+        subject(layer)
+    assert not list(here.iterdir())
+
+
+def test_arguments_stay_with_their_spec_and_its_label(write):
+    write("a (1), b/f.py", "")
+    typed = [
+        "f.py:A(r=4, tag='x),y:z')",
+        "f.py:A(r=8)",
+        "a (1), b/f.py:B(1, 2)",
+        "linear(bias=False)",
+        "linear",
+    ]
+    assert specs.several(",".join(typed)) == typed
+    assert list(specs.names([*typed, "./f.py:A( r = 8 )"]).values()) == [
+        "A(r=4, tag='x),y:z')",
+        *("A(r=8)", "B(1, 2)", "linear(bias=False)", "linear", "A(r=8)"),
+    ]
+    secret = [f"f.py:A(file='/data/{who}/w.pt')" for who in ("one", "two")]
+    assert list(specs.names(secret).values()) == ["A(file='w.pt')", "A(file='w.pt') #2"]
+
+
+def holding(**shapes):
+    def build(n, m):
+        module = nn.Linear(n, m, bias=False)
+        for name, shape in shapes.items():
+            module.register_parameter(name, nn.Parameter(torch.ones(shape(n, m))))
+        return module
+
+    return subject(build, "Other" if "b" in shapes else "Mine")
+
+
+def test_state_is_matched_by_name_and_then_by_shape():
+    vector, flat, tall = (lambda n, m: m), (lambda n, m: (3, n)), (lambda n, m: (n, 3))
+    layer, *_ = matched(
+        holding(gain=vector, shift=vector, a=tall), holding(shift=vector, gain=vector, b=flat)
+    )
+    assert layer.slots == {name: Slot(name) for name in ("weight", "gain", "shift")} | {"b": Slot("a", True)}
+    with pytest.raises(UsageError, match=r"Mine has p \(21,\), q \(21,\); Other has a \(21,\), b \(21,\)"):
+        matched(holding(p=vector, q=vector), holding(a=vector, b=vector))
+    with pytest.raises(UsageError, match=r"Other has no other.*--reference self"):
+        matched(holding(a=flat, extra=vector), holding(b=flat))
+
+
+@pytest.mark.parametrize("wrap", [lambda mine: mine, lambda mine: lambda n, m: nn.Sequential(mine)])
+def test_the_users_own_module_and_random_state_are_left_alone(wrap):
+    mine, x = kinds.MergedLoRA(37, 21).eval(), torch.randn(5, 37)
+    before = copy.deepcopy(mine.state_dict()), x.clone(), torch.get_rng_state()
+    assert_agrees(wrap(mine), example_input=x, device="cpu", dtype="float32", only="train and eval")
+    torch.testing.assert_close((mine.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0)
+    assert mine.merged and not mine.training and mine.a.grad is None
 
 
 def test_namesakes_get_their_own_neighbours(write):
     for name in "old", "new":
         write(f"{name}/helpers.py", f"AGE = {name!r}")
         write(f"{name}/layers.py", "import torch, helpers\nclass L(torch.nn.Linear): age = helpers.AGE")
-    assert [subject(f"{name}/layers.py:L").factory.age for name in ("old", "new")] == ["old", "new"]
+    assert [subject(f"{name}/layers.py:L").maker.source.age for name in ("old", "new")] == ["old", "new"]
     assert list(specs.names(["old/layers.py:L", "new/layers.py:L", "a.py:M"]).values()) == [
         "old.layers.L",
         "new.layers.L",
@@ -101,7 +202,7 @@ def test_packages_and_relative_imports(write):
 
 def test_a_file_as_windows_saves_it(here):
     (here / "my, layer.PY").write_bytes("\ufeff# Größe\r\nfrom torch.nn import Linear as L\r\n".encode())
-    assert subject("my, layer.PY:L").factory is nn.Linear
+    assert subject("my, layer.PY:L").maker.source is nn.Linear
 
 
 @pytest.mark.parametrize(

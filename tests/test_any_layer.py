@@ -1,0 +1,161 @@
+"""Layers with any state: held to themselves, or to another reference."""
+
+import kinds
+import pytest
+import torch
+from bugs import BUGS, Distance, PlainMaxPlus
+from torch import nn
+from torch.nn import functional
+from zoo import layer
+
+from linearbench import assert_agrees
+from linearbench.agreement.check import Check
+from linearbench.agreement.examiner import Examiner
+from linearbench.agreement.probes import GRAD_INPUT, Shape
+
+
+def made(function):
+    layer(group := {}, "Made", function)
+    return group["Made"]
+
+
+def verdict(layer, only="", device="cpu", **options):
+    return next(Check.of(layer, **options).verdicts([device], ["float32"], only))
+
+
+@pytest.mark.parametrize("kind", kinds.KINDS, ids=lambda kind: kind.__name__)
+def test_honest_kinds_pass(kind, device):
+    """One seed each here; `scripts/zoo_score.py` runs twenty."""
+    (found,) = assert_agrees(
+        kind, device=device, dtype="float32", seed=len(kind.__name__), **kinds.KINDS[kind]
+    )
+    assert found.trials > 25
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_bugs_are_reported_with_a_cause_and_a_cure(name):
+    bug = BUGS[name]
+    (finding,) = verdict(bug.layer, bug.property, **bug.options).findings
+    assert finding.outcome == bug.outcome and finding.cause and finding.cure
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("BiasFollowsTheWeight", "with weight frozen"),
+        ("DetachedAdapter", "a gets no gradient"),
+        ("UndeclaredSurrogate", "--surrogate-gradients"),
+        ("LooseMask", "mask is a plain attribute"),
+        ("PlainScale", "scale takes a gradient"),
+        ("EmptyAdapter", "the memory of b"),
+    ],
+)
+def test_findings_name_the_tensor_or_the_option(name, text):
+    bug = BUGS[name]
+    assert text in str(verdict(bug.layer, bug.property, **bug.options).findings)
+
+
+def test_consistent_says_what_it_leaves_out_and_one_weight_gets_a_hint():
+    found = verdict(kinds.Cosine, "values", reference="self")
+    assert found.outcome == "consistent" and found.passes(strict=True) and "formula itself" in found.notes[0]
+    with pytest.raises(AssertionError, match="give --reference self"):
+        assert_agrees(kinds.Cosine, only="values")
+
+
+def test_torchs_own_wrong_second_derivative_is_not_laid_at_the_layer():
+    (finding,) = verdict(kinds.WeightNorm, "second derivatives").findings
+    assert finding.outcome in ("inexact", "pass") and ("weight_norm" in finding.cause) == (
+        finding.outcome != "pass"
+    )
+
+
+def product(x, w):
+    return functional.linear(x, w)
+
+
+REWRITTEN = {
+    "tanh": (
+        lambda m, x, w, b: (product(x, w) + b).tanh(),
+        lambda m, x, w, b: 2 * (2 * (x @ w.T + b)).sigmoid() - 1,
+    ),
+    "gelu": (
+        lambda m, x, w, b: functional.gelu(product(x, w)) + b,
+        lambda m, x, w, b: (y := (x.unsqueeze(-2) * w).sum(-1)) * (1 + (y / 2**0.5).erf()) / 2 + b,
+    ),
+    "softmax": (
+        lambda m, x, w, b: (product(x, w) + b).softmax(-1),
+        lambda m, x, w, b: (product(x.flip(-1), w.flip(-1)) + b).log_softmax(-1).exp(),
+    ),
+    "sigmoids": (
+        lambda m, x, w, b: (x.unsqueeze(-2) * w).sigmoid().sum(-1) + b,
+        lambda m, x, w, b: (x.unsqueeze(-2) * w).sigmoid().cumsum(-1)[..., -1] + b,
+    ),
+    "ties shared": (
+        PlainMaxPlus,
+        lambda m, x, w, b: (x.unsqueeze(-2) + w).amax(-1) + b,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_another_form_of_a_function_agrees(name):
+    reference, other = (side if isinstance(side, type) else made(side) for side in REWRITTEN[name])
+    assert assert_agrees(other, reference=reference, device="cpu", dtype="float32")[0].trials > 100
+
+
+@pytest.mark.parametrize("kind", [kinds.Masked, kinds.Scaled, kinds.AdderConv, kinds.Float32Only])
+def test_a_layer_agrees_with_itself_as_the_reference(kind):
+    options = kinds.MAPS if kind is kinds.AdderConv else {}
+    assert verdict(kind, reference=kind, **options).outcome == "agrees"
+
+
+def test_buffers_are_copied_from_the_reference():
+    class Unseeded(kinds.Masked):
+        def __init__(self, in_features, out_features):
+            super().__init__(in_features, out_features)
+            self.mask = torch.rand(self.mask.shape, generator=torch.Generator().manual_seed(id(self))) < 0.5
+
+    assert verdict(Unseeded, "values", reference=kinds.Masked).outcome == "agrees"
+
+
+def test_a_tie_excuses_only_the_elements_that_it_touches():
+    exam = Examiner(Check.of(PlainMaxPlus, PlainMaxPlus).standard, "cpu", torch.float32, 0)
+    probe = exam.normal(Shape(3, 5, 4))
+    probe.weight[:, :2], probe.x[0, :2] = 0.25, 100
+    tolerance = exam.standard.oracle.expect(probe, [GRAD_INPUT]).whole()[GRAD_INPUT].tolerance
+    assert (tolerance > 1e-3).nonzero().tolist() == [[0, 0], [0, 1]]
+
+
+def test_a_reference_that_finds_its_winners_again_keeps_a_tight_bound():
+    class Recomputing(PlainMaxPlus):
+        def forward(self, x):
+            best = (x.unsqueeze(-2) + self.weight).amax(-1, keepdim=True)
+            sums = x.unsqueeze(-2) + self.weight
+            return (sums * (sums == best)).sum(-1) + self.bias
+
+    off = made(lambda m, x, w, b: (x.unsqueeze(-2) + (1.01 * w - 0.01 * w.detach())).amax(-1) + b)
+    assert "scaled by 1.01" in verdict(off, "values", reference=Recomputing).findings[0].cause
+
+
+def test_the_bound_holds_for_a_long_sum_of_equal_terms():
+    exam = Examiner(Check.of(Distance, Distance).standard, "cpu", torch.float32, 0)
+    probe = exam.normal(Shape(1, 60_000, 2)).map(torch.zeros_like)
+    probe.x.fill_(0.1)
+    one_by_one = probe.x.square().numpy().cumsum(dtype="float32")[-1]
+    exam.judge(exam.build(Shape(1, 1, 1)), probe, {"output": torch.full((1, 2), one_by_one)})
+    assert abs(one_by_one - 600) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("module", "x", "reference"),
+    [
+        (lambda: nn.Conv2d(6, 6, 1), torch.randn(3, 6, 9, 6), "linear"),
+        (lambda: nn.Conv2d(6, 8, 3, stride=2), torch.randn(3, 6, 9, 9), "self"),
+        (lambda: nn.Linear(5, 5).double(), torch.randn(2, 5, 5, dtype=torch.float64), "linear"),
+        (lambda: nn.Embedding(11, 4), torch.randint(11, (3, 5)), "self"),
+        (lambda: nn.GRU(4, 6, batch_first=True), torch.randn(3, 2, 4), "self"),
+    ],
+)
+def test_built_modules(module, x, reference):
+    for only in "values", "strides", "odd sizes":
+        assert assert_agrees(module(), example_input=x, device="cpu", only=only)[0].reference == reference
