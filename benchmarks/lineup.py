@@ -23,53 +23,60 @@ class Lineup:
         self.specs = options.specs(list(FORMULATIONS))
         self._example = Example.of(options.input_shape) if options.input_shape else None
         self._subjects: dict[str, Subject] = {}
-        self._standards: dict[tuple[str, str], Standard] = {}
+        self._standards: dict[tuple[object, ...], Standard] = {}
         outputs = options.shapes[0][1] if options.shapes else None
-        # Ours run on the rows of the input, unless they must stand in for a layer that takes it as it is.
-        on_rows = options.reference in ("", SELF, *FORMULATIONS)
         # Those built as written come first, and lend their number of outputs to the others.
         for spec in sorted(self.specs, key=lambda spec: not specs.arguments(spec).positional):
             if (name := self.specs[spec]) not in lost:
                 begin(name)
-                example = None if spec in FORMULATIONS and on_rows else self._example
-                self._subjects[name] = found = subject(spec, name, example, outputs)
-                outputs = outputs or (found.widths[1] if found.example else None)
-        self._fixed_widths = list(
-            dict.fromkeys(s.widths for s in self._subjects.values() if s.example and s.has_rows)
-        )
+                found = subject(spec, name, None if spec in FORMULATIONS else self._example, outputs)
+                self._subjects[name], outputs = found, outputs or (found.widths[1] if found.example else None)
+        # Our formulations stand beside each of the others, on its input and with its widths.
+        self._places = {
+            own.widths: own.example for own in self._subjects.values() if own.example and own.has_rows
+        }
         if self._example and not any(own.example for own in self._subjects.values()):
-            self._fixed_widths = [(width := self._example.shape[-1], outputs or 2 * width)]
-        if self._example and options.shapes and set(options.shapes) != set(self._fixed_widths):
-            raise UsageError(
-                "--shape does not fit the layer and its --input-shape, which give the widths: leave it out"
-            )
+            self._places[self._example.shape[-1], outputs or 2 * self._example.shape[-1]] = self._example
+        widths = self._places.keys() | {own.widths for own in self._subjects.values() if own.example}
+        if self._example and options.shapes and set(options.shapes) != widths:
+            found_widths = ", ".join(f"{width}x{outputs}" for width, outputs in sorted(widths))
+            raise UsageError(f"--input-shape and the layer give the widths {found_widths}: leave --shape out")
 
     def standard(self, case: Case) -> Standard:
-        if (key := (case.layer, case.reference)) not in self._standards:
+        widths = case.in_features, case.out_features
+        if (key := (case.layer, case.reference, self._example and widths)) not in self._standards:
             self._begin(case.layer)
-            layer, options = self._subjects[case.layer], self._options
-            reference: Subject | str | None = self._subjects[case.reference]
-            if options.reference == SELF and case.layer != "linear":
-                reference = SELF
-            elif not options.reference and (case.reference == "linear" or not layer.has_rows):
-                reference = None
+            layer, other = (self._placed(name, widths) for name in (case.layer, case.reference))
+            options, reference = self._options, SELF if self._is_held_to_itself(layer) else other
             self._standards[key] = standard_for(layer, reference, options.seed, options.tf32)
         return self._standards[key]
 
     def adapt(self, case: Case) -> Iterator[Case]:
-        """With the widths that the input gives, and alone if it has no rows for nn.Linear."""
-        shape = self._example.shape[1:] if self._example else ()
+        """The case at the widths that its layer takes, beside its reference if it has rows for one."""
+        case = case._replace(input_shape=self._example.shape[1:] if self._example else ())
         if case.layer in self._lost or case.reference in self._lost:
-            yield case._replace(input_shape=shape)
+            yield case
             return
-        standard = self.standard(case)
-        layer = standard.layer
-        if standard.is_self and not layer.has_rows:
-            case = case._replace(reference=case.layer)
-        for width, outputs in (
-            [layer.widths] if layer.example else self._fixed_widths if shape else [case[5:7]]
+        layer = self._subjects[case.layer]
+        if (
+            self._is_held_to_itself(layer)
+            and not (layer if self._example else self.standard(case).layer).has_rows
         ):
-            if not self._options.shapes and not shape:  # a preset's widths are only a suggestion
-                width, outputs = standard.fitted(Shape(1, width, outputs)).widths
-            own = case._replace(in_features=width, out_features=outputs, input_shape=shape)
+            case = case._replace(reference=case.layer)
+        shape = Shape(case.batch, case.in_features, case.out_features)
+        if self._example:
+            choices = [layer.widths] if layer.example else list(self._places)
+        else:  # a preset's widths are only a suggestion
+            choices = [(shape if self._options.shapes else self.standard(case).fitted(shape)).widths]
+        for width, outputs in choices:
+            own = case._replace(in_features=width, out_features=outputs)
             yield from (own._replace(layer=case.reference), own)
+
+    def _is_held_to_itself(self, layer: Subject) -> bool:
+        if self._options.reference == SELF:
+            return layer.name != "linear"
+        return not self._options.reference and not layer.has_one_weight
+
+    def _placed(self, name: str, widths: tuple[int, int]) -> Subject:
+        own = self._subjects[name]
+        return own if own.example or widths not in self._places else own.on(self._places[widths], widths)

@@ -72,7 +72,7 @@ class Roster:
     def check(self, case: Case) -> tuple[float | None, str]:
         """The worst error over its bound, and a note. Raises `Mismatch` if the layer is wrong."""
         small = self._lineup.standard(case)
-        standard = small.as_given if is_affordable(small.as_given, _shape(small, case)) else small
+        standard = small.as_given if is_affordable(small.as_given, _shape(case)) else small
         layer = self._built(standard.build, case)
         for parameter in layer.module.parameters() if standard.oracle.is_linear else ():
             parameter.data = torch.empty_like(parameter)  # the probes must not go into shared buffers
@@ -81,7 +81,7 @@ class Roster:
             self._last_check = None  # first, so that two are never held
             self._last_check = (
                 key,
-                ShapeCheck(self._examiner(standard, case), _shape(standard, case), case.needs_grad),
+                ShapeCheck(self._examiner(standard, case), _shape(case), case.needs_grad),
             )
         try:
             share, note = self._last_check[1].run(layer)
@@ -97,20 +97,14 @@ class Roster:
     def steps(self, case: Case, paired: bool = False) -> list[Step]:
         """The layer's step and, if `paired`, its reference's: on the same data if they take the same."""
         standard = self._lineup.standard(case).as_given
-        together = (
-            paired
-            and not standard.is_self
-            and bool(standard.layer.example) == bool(standard.reference.example)
-        )
+        together = paired and not standard.is_self
         layers = [
             self._built(build, case) for build in (standard.build, standard.build_reference)[: 1 + together]
         ]
         exam = self._examiner(standard, case)
         if (key := _data_key(standard, case)) not in self._kept:
             # A pool of rows: drawing new ones for each visit would take longer than the visit.
-            self._kept[key] = exam.normal(
-                _shape(standard, case)._replace(batch=8 if standard.layer.example else 257)
-            )
+            self._kept[key] = exam.normal(_shape(case)._replace(batch=8 if standard.layer.example else 257))
         pool = self._kept[key]
         for layer in layers:
             layer.module.train(case.needs_grad)
@@ -118,12 +112,18 @@ class Roster:
                 _load_fresh(exam, layer, pool)
         if exam.is_linear:
             share_weights(pool.filled, *layers)
-        x, grad = _rows(exam, pool, _shape(standard, case))
+        x, grad = _rows(exam, pool, _shape(case))
         steps = [layer_step(layer, x, grad, case.mode) for layer in layers]
         return steps + (self.steps(case._replace(layer=case.reference)) if paired and not together else [])
 
     def _built(self, build: Builder, case: Case) -> Layer:
-        key = build.subject.name, build.bias, build.subject.slots is None, case.setting
+        key = (
+            build.subject.name,
+            build.bias,
+            build.subject.slots is None,
+            build.subject.on_channels,
+            case.setting,
+        )
         if key not in self._kept:
             self._kept[key] = build(
                 (case.in_features, case.out_features), case.device, getattr(torch, case.dtype)
@@ -152,8 +152,8 @@ def _data_key(standard: Standard, case: Case) -> tuple[Any, ...]:
     return standard.build.bias if shared else standard, case.setting
 
 
-def _shape(standard: Standard, case: Case) -> Shape:
-    return Shape(case.batch if standard.layer.example else case.rows, case.in_features, case.out_features)
+def _shape(case: Case) -> Shape:
+    return Shape(case.batch, case.in_features, case.out_features)
 
 
 def _load_fresh(exam: Examiner, layer: Layer, pool: Probe) -> None:

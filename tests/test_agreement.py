@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from torch import nn
-from zoo import HONEST, WRONG, layer
+from zoo import HONEST, WRONG, made
 
 from linearbench import assert_agrees
 from linearbench.agreement.check import Check
@@ -18,11 +18,6 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 def findings(cls, dtype="float32", **options):
     (verdict,) = Check.of(cls).verdicts(["cpu"], [dtype], **options)
     return {finding.property: finding for finding in verdict.findings}
-
-
-def made(function):
-    layer(group := {}, "Made", function)
-    return group["Made"]
 
 
 @pytest.mark.parametrize("name", WRONG)

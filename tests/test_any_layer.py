@@ -5,18 +5,12 @@ import pytest
 import torch
 from bugs import BUGS, Distance, PlainMaxPlus
 from torch import nn
-from torch.nn import functional
-from zoo import layer
+from zoo import REWRITTEN, made
 
 from linearbench import assert_agrees
 from linearbench.agreement.check import Check
 from linearbench.agreement.examiner import Examiner
 from linearbench.agreement.probes import GRAD_INPUT, Shape
-
-
-def made(function):
-    layer(group := {}, "Made", function)
-    return group["Made"]
 
 
 def verdict(layer, only="", device="cpu", **options):
@@ -69,37 +63,9 @@ def test_torchs_own_wrong_second_derivative_is_not_laid_at_the_layer():
     )
 
 
-def product(x, w):
-    return functional.linear(x, w)
-
-
-REWRITTEN = {
-    "tanh": (
-        lambda m, x, w, b: (product(x, w) + b).tanh(),
-        lambda m, x, w, b: 2 * (2 * (x @ w.T + b)).sigmoid() - 1,
-    ),
-    "gelu": (
-        lambda m, x, w, b: functional.gelu(product(x, w)) + b,
-        lambda m, x, w, b: (y := (x.unsqueeze(-2) * w).sum(-1)) * (1 + (y / 2**0.5).erf()) / 2 + b,
-    ),
-    "softmax": (
-        lambda m, x, w, b: (product(x, w) + b).softmax(-1),
-        lambda m, x, w, b: (product(x.flip(-1), w.flip(-1)) + b).log_softmax(-1).exp(),
-    ),
-    "sigmoids": (
-        lambda m, x, w, b: (x.unsqueeze(-2) * w).sigmoid().sum(-1) + b,
-        lambda m, x, w, b: (x.unsqueeze(-2) * w).sigmoid().cumsum(-1)[..., -1] + b,
-    ),
-    "ties shared": (
-        PlainMaxPlus,
-        lambda m, x, w, b: (x.unsqueeze(-2) + w).amax(-1) + b,
-    ),
-}
-
-
 @pytest.mark.parametrize("name", REWRITTEN)
 def test_another_form_of_a_function_agrees(name):
-    reference, other = (side if isinstance(side, type) else made(side) for side in REWRITTEN[name])
+    other, reference = REWRITTEN[name]
     assert assert_agrees(other, reference=reference, device="cpu", dtype="float32")[0].trials > 100
 
 
@@ -159,3 +125,12 @@ def test_the_bound_holds_for_a_long_sum_of_equal_terms():
 def test_built_modules(module, x, reference):
     for only in "values", "strides", "odd sizes":
         assert assert_agrees(module(), example_input=x, device="cpu", only=only)[0].reference == reference
+
+
+def test_a_linear_layer_whose_constructor_wants_whole_blocks_is_limited():
+    class Blocks(nn.Linear):
+        def __init__(self, in_features, out_features, bias=True):
+            assert in_features % 16 == 0
+            super().__init__(in_features, out_features, bias)
+
+    assert [finding.property for finding in verdict(Blocks).having("fail", "limited")] == ["widths"]

@@ -56,3 +56,12 @@ def test_it_fits_a_pull_request_comment(cli, stored):
         stored(folder, {(name, batch): ratio if batch % 2 else 1 for batch in range(1, 400)})
     text = cli("compare", "old", "new").stdout
     assert len(text) < 65_536 and "200 regressions" in text and "<b>" not in text and " @" not in text
+
+
+def test_forward_in_eval_is_no_regression_of_a_run_that_timed_it_in_training(cli, stored):
+    path = stored("old", {CASE: 1.0}).folder / "record.jsonl"
+    path.write_bytes(path.read_bytes().replace(b'"version":2', b'"version":1'))
+    stored("new", {CASE: {"ratio": 3.0, "peak_bytes": 10**7}}), stored("wrong", {CASE: {"status": "wrong"}})
+    result = cli("compare", "old", "new")
+    assert result.returncode == 0 and "1 other mode" in result.stdout and "training mode" in result.stdout
+    assert cli("compare", "old", "wrong").returncode == 1

@@ -205,3 +205,47 @@ def test_plain_pytest_with_a_selection(python, device, monkeypatch):
     ]
     (entry,) = json.loads(Path("own.json").read_text())["benchmarks"]
     assert entry["stats"]["median"] == pytest.approx(records.load("results/latest").rows[0].time_s, rel=1e-3)
+
+
+def test_layers_with_any_state_are_timed_and_nothing_is_advised_in_their_place(cli, write, here):
+    write("kinds.py", (ROOT / "tests/kinds.py").read_text())
+    write("bugs.py", (ROOT / "tests/bugs.py").read_text())
+    chosen = "kinds.py:MergedLoRA(r=2),kinds.py:MergedLoRA(r=3),kinds.py:DynamicInt8,kinds.py:Cosine"
+    chosen += ",bugs.py:DetachedNorm"
+    assert cli("run", *TINY, "--batch-sizes", "4", "--layer", chosen, "--out", "a").returncode == 1
+    found = rows("a")
+    assert {
+        key[0]: (found[key[0], 4, "forward"]["status"], row["status"])
+        for key, row in found.items()
+        if key[2] == "backward"
+    } == {
+        "linear": ("ok", "ok"),
+        "MergedLoRA(r=2)": ("ok", "ok"),
+        "MergedLoRA(r=3)": ("ok", "ok"),
+        "DynamicInt8": ("ok", "no_backward"),
+        "Cosine": ("wrong", "wrong"),
+        "DetachedNorm": ("ok", "wrong"),
+    }
+    lora = found["MergedLoRA(r=2)", 4, "forward"]
+    assert lora["ratio"] and (lora["checked_against"], lora["gflops"]) == ("self", "")
+    assert int(lora["peak_bytes"]) == 4 * 6 * 4  # merged, so in eval
+    assert "--reference self" in found["Cosine", 4, "forward"]["detail"]
+    report = (here / "a/report.md").read_text()
+    assert "| use |" not in report and "compute something else" in report
+
+
+def test_built_layers_are_timed_on_their_input(cli, here):
+    chosen = "torch.nn:Conv2d(3, 5, 1),torch.nn:Conv2d(3, 5, 3, padding=1),torch.nn:Conv2d(3, 5, 3)"
+    options = "--input-shape", "2,3,9,9", "--batch-sizes", "1,2", "--modes", "backward", "--budget", "0.01"
+    assert cli("run", "--layer", chosen, *options, "--device", "cpu", "--out", "a").returncode == 0
+    columns = "status", "reference", "checked_against", "input_shape", "in_features", "out_features"
+    assert {key[0]: tuple(map(row.get, columns)) for key, row in rows("a").items() if key[1] == 2} == {
+        name: ("ok", reference, against, "2x3x9x9", "3", "5")
+        for name, reference, against in [
+            ("linear", "linear", "linear"),
+            ("Conv2d(3, 5, 1)", "linear", "linear"),
+            ("Conv2d(3, 5, 3, padding=1)", "linear", "self"),
+            ("Conv2d(3, 5, 3)", "Conv2d(3, 5, 3)", "self"),
+        ]
+    }
+    assert cli("compare", "a", "a").returncode == 0

@@ -20,6 +20,11 @@ def layer(group, name, function):
     group[name] = Layer
 
 
+def made(function):
+    layer(group := {}, "Made", function)
+    return group["Made"]
+
+
 def wrong(function):
     layer(WRONG, function.__name__, function)
 
@@ -216,3 +221,39 @@ def conv_without_onednn(self, x, w, b):
             x.reshape(-1, 1, height, w.shape[1] // height), w.view(len(w), 1, height, -1), b
         )
     return y.reshape(*x.shape[:-1], len(w))
+
+
+def cube(x, w):
+    return x.unsqueeze(-2) * w
+
+
+# Two honest forms of one function that is not linear: the layer, and its reference.
+REWRITTEN = {
+    name: tuple(map(made, pair))
+    for name, pair in {
+        "tanh": (
+            lambda m, x, w, b: 2 * (2 * (x @ w.T + b)).sigmoid() - 1,
+            lambda m, x, w, b: linear(x, w, b).tanh(),
+        ),
+        "gelu": (
+            lambda m, x, w, b: (y := cube(x, w).sum(-1)) * (1 + (y / 2**0.5).erf()) / 2 + b,
+            lambda m, x, w, b: functional.gelu(linear(x, w)) + b,
+        ),
+        "softmax": (
+            lambda m, x, w, b: linear(x.flip(-1), w.flip(-1), b).log_softmax(-1).exp(),
+            lambda m, x, w, b: linear(x, w, b).softmax(-1),
+        ),
+        "logsumexp": (
+            lambda m, x, w, b: cube(x, w).flip(-1).logsumexp(-1) + b,
+            lambda m, x, w, b: cube(x, w).logsumexp(-1) + b,
+        ),
+        "sigmoids": (
+            lambda m, x, w, b: cube(x, w).sigmoid().cumsum(-1)[..., -1] + b,
+            lambda m, x, w, b: cube(x, w).sigmoid().sum(-1) + b,
+        ),
+        "ties_shared": (
+            lambda m, x, w, b: (x.unsqueeze(-2) + w).amax(-1) + b,
+            lambda m, x, w, b: (x.unsqueeze(-2) + w).max(-1).values + b,
+        ),
+    }.items()
+}

@@ -26,7 +26,7 @@ from linearbench.layers import FORMULATIONS
 from linearbench.measure import machine, values
 from linearbench.report.agreement_text import explain
 from linearbench.results.case import ITEMSIZES
-from linearbench.results.properties import Property
+from linearbench.results.properties import WHEN_RAISING, Property
 from linearbench.results.verdicts import Finding, Verdict
 from linearbench.subjects.discovery import Given, pair
 from linearbench.subjects.inputs import Example
@@ -147,7 +147,9 @@ class Check:
                 self._require_better_reference(trial, verdict)
             if mismatch.evidence and (backend := inexact_backend(attempt, verdict.device)):
                 return Finding(str(topic), "inexact", message, f"{backend} is inexact here, not the layer")
-            cause = mismatch.cause or (mismatch.evidence and likely_cause(mismatch.evidence, self.standard))
+            cause = mismatch.cause or (
+                likely_cause(mismatch.evidence, self.standard) if mismatch.evidence else ""
+            )
             return finding("fail", message, cause or topic.cause, cure=mismatch.cure or topic.cure)
         except Inexact as fault:
             return Finding(str(topic), "inexact", f"{fault}, at {trial.name}", fault.cause, cure=fault.cure)
@@ -160,9 +162,8 @@ class Check:
             if topic != Property.VALUES:
                 self._require_better_reference(trial, verdict)
             message = f"it raises at {trial.name}: {one_line(error)}"
-            return finding(
-                "fail" if trial.plain else "limited", message, topic.cause, cure=topic.cure, raised=True
-            )
+            cause, cure = WHEN_RAISING.get(topic, (topic.cause, topic.cure))
+            return finding("fail" if trial.plain else "limited", message, cause, cure=cure, raised=True)
         return Finding(str(topic), "pass")
 
     def _attempt(self, trial: Trial, verdict: Verdict, standard: Standard) -> float:

@@ -32,13 +32,12 @@ def standard_for(
     """`reference` may be SELF. None is nn.Linear for a layer with one weight, and SELF for any other."""
     with warnings.catch_warnings(action="ignore"):
         other = reference if isinstance(reference, Subject) else subject("linear")
-        given = layer.example
-        if smaller := smaller_example(layer, *[other] * bool(other.example)):
-            layer, other = replace(layer, example=smaller), replace(other, example=other.example and smaller)
-        if reference == SELF or (reference is None and not layer.has_one_weight):
-            found = _against_itself(layer, seed, tf32)
-        else:
-            found = _against(layer, other, seed, tf32)
+        if (given := layer.example) and not other.example:
+            other = other.on(given, layer.widths)
+        is_self = reference == SELF or (reference is None and not layer.has_one_weight)
+        if smaller := smaller_example(layer, *[other] * (not is_self)):
+            layer, other = replace(layer, example=smaller), replace(other, example=smaller)
+        found = _against_itself(layer, seed, tf32) if is_self else _against(layer, other, seed, tf32)
         return replace(found, given=given if smaller else None)
 
 
@@ -51,12 +50,10 @@ def _against_itself(layer: Subject, seed: int, tf32: bool) -> Standard:
 
 def _against(layer: Subject, reference: Subject, seed: int, tf32: bool) -> Standard:
     axis = layer.example.axis if layer.example else -1
-    if layer.example and not reference.example:
-        if not (layer.has_one_weight and reference.maker.source in FORMULATIONS.values()):
-            raise UsageError(
-                f"{layer.name} has no single weight to hold to {reference.name}: try --reference self"
-            )
-        reference = replace(reference, widths=layer.widths)
+    if not layer.has_rows and layer.example and reference.maker.source in FORMULATIONS.values():
+        raise UsageError(
+            f"{layer.name} does not map rows to rows, as {reference.name} does: try --reference self"
+        )
     layer, reference, bias = matched(layer, reference)
     build, build_reference = Builder(layer, bias, seed), Builder(reference, bias, seed)
     if layer.has_one_weight and reference.has_one_weight and _is_linear(build_reference):

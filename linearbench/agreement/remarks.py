@@ -33,7 +33,7 @@ def _limits(standard: Standard) -> Iterator[tuple[Property, str]]:
         yield Property.BIAS, "it has no bias, so it was checked without one"
     if standard.is_self and not standard.traits.differentiable:
         yield Property.BACKWARD, "it gives no gradient, so only its output was checked"
-    if layer.multiple > reference.multiple and not standard.oracle.is_linear:
+    if layer.multiple > reference.multiple:
         yield Property.WIDTHS, f"it runs only with widths that are multiples of {layer.multiple}"
 
 

@@ -6,6 +6,7 @@ carries that noise on, so cancellation, saturation and ties need no rule of thei
 
 import math
 import random
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -96,7 +97,8 @@ class Rounding(TorchDispatchMode):
         sizes = self._sizes(func, args, kwargs) if kind == "sum" else []
         first = args[0].abs() if kind == "first" else 1 if kind == "one" else 0
         result = func(*args, **kwargs)
-        parts = list(result) if isinstance(result, list | tuple) else [result]
+        parts = _listed(result)
+        narrow = self._in_own_dtype(func, args, kwargs) if kind == "unknown" and not in_place else []
         for position, y in enumerate(parts):
             if type(y) is Tensor and y.layout == torch.strided and y.numel() and _is_inexact(y):
                 size = y.abs()
@@ -105,7 +107,11 @@ class Rounding(TorchDispatchMode):
                 elif kind == "unknown":
                     spread = 1 if self._whole else growth(self._terms)
                     spread = max(1, spread * self._unit(y, summed=True) / self._unit(y))
-                    size.add_(size.nan_to_num(0, 0).mean()).mul_(spread).masked_fill_(y == 0, 0)
+                    size.add_(size.nan_to_num(0, 0).mean()).mul_(spread)
+                    if narrow and narrow[position].shape == y.shape:
+                        error = (narrow[position] - y).abs().nan_to_num_(0, 0)
+                        size.add_(error + error.mean(), alpha=1 / GAIN / self._unit(y))
+                    size.masked_fill_(y == 0, 0)
                 else:  # a result with few digits, such as a count or a mask, has not been rounded
                     size.add_(first).masked_fill_(y.to(_short(y, self._dtype)) == y, 0)
                 parts[position] = self._disturb(y if in_place else y.clone(), size, self._noise_of(y))
@@ -123,12 +129,19 @@ class Rounding(TorchDispatchMode):
         y.addcmul_(size, noise, value=self._sign * GAIN * self._unit(y))
         return y.copy_(y.to(self._dtype)) if y.is_floating_point() and y.itemsize > info.bits // 8 else y
 
+    def _in_own_dtype(self, func: Any, args: Any, kwargs: Any) -> list[Any]:
+        """What one of torch's algorithms, such as a solver, really gives. Its error is not the layer's."""
+        if func.namespace == "aten" and self._dtype == torch.float32:
+            with suppress(RuntimeError):
+                return _listed(func(*each_real(lambda t: t.to(self._dtype, copy=True), args), **kwargs))
+        return []
+
     def _sizes(self, func: Any, args: Any, kwargs: Any) -> list[Any]:
         """For each result, the sum of its terms' magnitudes, times the growth for their number."""
         factors = {key: abs(value) if key in ("alpha", "beta") else value for key, value in kwargs.items()}
         totals = func(*each_real(Tensor.abs, args), **factors)
         sizes: list[Any] = []
-        for total in totals if isinstance(totals, list | tuple) else [totals]:
+        for total in _listed(totals):
             if type(total) is not Tensor or not total.numel():
                 sizes.append(0)
                 continue
@@ -181,6 +194,10 @@ def _terms(name: str, args: Any, result: Tensor) -> float:
     if name == "cumsum":
         return result.shape[args[1]] if result.dim() else 1
     return max(tensor.numel() for tensor in tensors) / result.numel() + 1
+
+
+def _listed(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, list | tuple) else [result]
 
 
 def _is_inexact(y: Tensor) -> bool:

@@ -57,9 +57,7 @@ class Standard:
         traits = replace(self.traits, row_elements=round(times * self.traits.row_elements))
 
         def enlarged(build: Builder) -> Builder:
-            return replace(
-                build, subject=replace(build.subject, example=build.subject.example and self.given)
-            )
+            return replace(build, subject=replace(build.subject, example=self.given))
 
         return replace(self, traits=traits, given=None)._rebuilt(enlarged)
 

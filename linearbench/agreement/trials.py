@@ -1,6 +1,7 @@
 """Which trials a layer gets, property by property and from small to large."""
 
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -39,6 +40,7 @@ _LEADING = ((2, 3), (2, 1), (1, 4), (3, 3), (4, 4), (2, 5), (2, 3, 4), (1, 1, 1)
 # elements than this. A layer that writes a tenth as many for a few rows gets fewer repeats of a trial, and
 # one that writes more gets only the first trial of each property.
 _MOST_ELEMENTS = 3 * 10**6
+_MOST_PRODUCTS = 4 * 10**7  # widths that are rounded up can make a thin shape a large one
 
 
 @dataclass(frozen=True)
@@ -172,7 +174,7 @@ class _Plan:
         ):
             yield from self._each(Property.NO_BIAS, values.no_bias, self._usual)
         for what in values.REFUSED if self._is_linear and not self._example else ():
-            yield Trial(Property.REFUSALS, what, partial(values.refusal, shape=SMALL, what=what))
+            yield Trial(Property.REFUSALS, what, partial(values.refusal, shape=self._usual[0], what=what))
 
     def sequences(self) -> Iterator[Trial]:
         traits, trains = self._traits, self._standard.trains
@@ -257,7 +259,12 @@ class _Plan:
         fitted = dict.fromkeys(self._standard.fitted(Shape(*size)) for size in sizes)
         if self._traits.train.coupled:  # statistics of one or two rows are no statistics
             fitted = {shape: None for shape in fitted if shape.batch > 2}
-        return [shape for shape in fitted if self._standard.elements(shape) <= _MOST_ELEMENTS]
+        return [
+            shape
+            for shape in fitted
+            if self._standard.elements(shape) <= _MOST_ELEMENTS
+            and (self._example or math.prod(shape) <= _MOST_PRODUCTS)
+        ]
 
     def _each(
         self, topic: Property, run: Callable[..., None], shapes: Iterable[Shape], **options: bool

@@ -24,7 +24,7 @@ def each_real(change: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 class Census(TorchDispatchMode):
-    """Which operators ran, and how many elements they wrote."""
+    """Which operators ran, and how many elements they wrote. A solver writes each again for every row."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -35,7 +35,10 @@ class Census(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         self.names.add(operator_name(func))
         if isinstance(result, Tensor) and not func.is_view:
-            self.elements += result.numel()
+            is_solver = operator_name(func).lstrip("_").startswith("linalg") and "norm" not in operator_name(
+                func
+            )
+            self.elements += result.numel() * (max(result.shape, default=1) if is_solver else 1)
         return result
 
 

@@ -34,7 +34,9 @@ def layer_step(layer: Layer, x: Tensor, grad: Tensor, mode: str, input_grad: boo
     """With the gradients of the input and of every trainable parameter, unless the mode is "forward"."""
     x = x.detach().requires_grad_(mode != "forward" and input_grad and x.is_floating_point())
     wrt = [tensor for tensor in (x, *layer.module.parameters()) if tensor.requires_grad]
-    return step(partial(layer if layer.first_output else layer.module, x), wrt, grad, mode)
+    return step(
+        partial(layer if layer.first_output or layer.on_channels else layer.module, x), wrt, grad, mode
+    )
 
 
 def share_weights(state: State, *layers: Layer) -> None:

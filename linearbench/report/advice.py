@@ -25,7 +25,7 @@ class Advice:
 def advise(rows: Sequence[Row]) -> list[Advice]:
     """From the rows of one setting. Only layers that compute what the reference does can stand in for it."""
     timed: dict[str, dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
-    alike = [row for row in rows if not row.checked_against]
+    alike = [row for row in rows if not row.checked_against and row.status != "wrong"]
     if len(alike) < len(rows) and all(row.case.layer == row.case.reference for row in alike):
         return []
     for row in alike:

@@ -159,3 +159,21 @@ class Property(StrEnum):
     BACKWARD = ("backward", "it is made for inference", "train with its floating-point form")
     WIDTHS = ("widths", "it works on whole blocks", "pad to a whole block, or handle the remainder")
     SURVIVAL = ("survival", "native code crashes or hangs", "run the trial in a debugger")
+
+
+# Where an exception has another usual cause and cure than a wrong value has.
+WHEN_RAISING = {
+    Property.VALUES: ("it needs another input, device or dtype", "give --input-shape, --device or --dtype"),
+    Property.ODD_SIZES: (
+        "it works on some sizes only",
+        "handle the remainder, or refuse the size in the constructor",
+    ),
+    Property.SECOND_DERIVATIVES: (
+        "a step of its backward has no derivative",
+        "write that step with plain torch operators, if you need gradient penalties or Hessians",
+    ),
+    Property.STATE_DICT: (
+        "what it saves does not fit a new layer",
+        "give each buffer its full shape in the constructor",
+    ),
+}

@@ -86,6 +86,9 @@ class Maker:
 def cast(module: nn.Module, dtype: torch.dtype) -> nn.Module:
     """Not `module.to(dtype)`, which would make complex parameters real."""
     getattr(module, _CASTS[dtype])()
+    for tensor in named_state(module).values():
+        if tensor.is_complex() and dtype.itemsize > 2:
+            tensor.data = tensor.data.to(dtype.to_complex())
     return module
 
 

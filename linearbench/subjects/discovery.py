@@ -68,8 +68,9 @@ def pair(
     own = subject(layer, names[0], example)
     if reference is None or reference == SELF:
         return own, reference
-    if reference in FORMULATIONS:  # ours take rows, wherever the layer's features lie
-        return own, subject(reference, names[1])
+    if reference in FORMULATIONS:
+        other = subject(reference, names[1])
+        return own, other.on(own.example, own.widths) if own.example else other
     other = subject(reference, names[1], example, own.widths[1])
     if other.widths != own.widths and example:
         own = subject(layer, names[0], example, other.widths[1])
@@ -121,15 +122,28 @@ def _with_any_widths(blank: Subject) -> Subject:
         except _Refusal:
             if suggestions.input_shape(found.maker, found.widths, runs):
                 raise
-    return found
+    return replace(
+        found, multiple=next((m for m in _MULTIPLES if _builds(found.maker, _odd_multiples(m))), 1)
+    )
+
+
+def _odd_multiples(multiple: int, square: bool = False) -> tuple[int, int]:
+    """Widths that meet no larger factor by luck."""
+    first, second = (multiple * (-(-width // multiple) | 1) for width in (37, 21))
+    return (first, first) if square else (first + 2 * multiple * (first == second), second)
+
+
+def _builds(maker: Maker, widths: tuple[int, int]) -> bool:
+    with suppress(*_FAILURES):
+        return maker.make(widths, bias=True) is not None
+    return False
 
 
 def _with_constraints(blank: Subject) -> Subject:
-    """At the first widths that work. They are odd multiples, so that no larger factor is met by luck."""
+    """At the first widths that work."""
     errors: list[BaseException] = []
     for square, multiple in itertools.product((False, True), _MULTIPLES):
-        first, second = (multiple * (-(-width // multiple) | 1) for width in (37, 21))
-        widths = (first, first) if square else (first + 2 * multiple * (first == second), second)
+        widths = _odd_multiples(multiple, square)
         try:
             found, output = _tried(replace(blank, widths=widths, multiple=multiple, square=square))
         except _FAILURES as error:
@@ -204,7 +218,7 @@ def _tried(blank: Subject) -> tuple[Subject, Tensor]:
 
 def _call(subject: Subject) -> Any:
     place = subject.device, subject.dtype
-    return subject.build(*subject.widths, None, *place).module(subject.input(3, subject.widths[0], *place))
+    return subject.build(*subject.widths, None, *place)(subject.input(3, subject.widths[0], *place))
 
 
 def runs(subject: Subject) -> bool:

@@ -31,8 +31,11 @@ class Layer:
     module: nn.Module
     slots: Mapping[str, Slot]
     first_output: bool = False  # it returns several things, and the first tensor counts
+    on_channels: bool = False  # it takes rows and is given a feature map, so the channels are moved last
 
     def __call__(self, x: Tensor) -> Any:
+        if self.on_channels:
+            return self.module(x.movedim(1, -1)).movedim(-1, 1)
         return self.output(self.module(x))
 
     def output(self, returned: Any) -> Any:

@@ -1,7 +1,7 @@
 """A layer that we know how to build and call."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ class Subject:
     primed: bool = False  # a first call completes it, as with lazy modules
     first_output: bool = False
     has_rows: bool = True  # it maps rows of `in` features to as many rows of `out`
+    on_channels: bool = False
 
     @property
     def has_one_weight(self) -> bool:
@@ -63,7 +64,7 @@ class Subject:
 
     def around(self, module: nn.Module) -> Layer:
         own = {name: Slot(name) for name, tensor in named_state(module).items() if is_plain(tensor)}
-        return Layer(module, own if self.slots is None else self.slots, self.first_output)
+        return Layer(module, own if self.slots is None else self.slots, self.first_output, self.on_channels)
 
     def input(
         self, batch: int, width: int, device: str, dtype: torch.dtype, random: torch.Generator | None = None
@@ -73,6 +74,10 @@ class Subject:
         else:
             x = inputs.draw((batch, width), random, self.positive)
         return x.to(device, dtype if x.is_floating_point() else x.dtype)
+
+    def on(self, example: Example, widths: tuple[int, int]) -> "Subject":
+        """One of our formulations on another layer's input, as a user would put it in that layer's place."""
+        return replace(self, example=example, widths=widths, on_channels=example.axis == 1)
 
     def fitted(self, in_features: int, out_features: int) -> tuple[int, int]:
         """The nearest widths that it takes."""
