@@ -236,7 +236,7 @@ REWRITTEN = {
             lambda m, x, w, b: linear(x, w, b).tanh(),
         ),
         "gelu": (
-            lambda m, x, w, b: (y := cube(x, w).sum(-1)) * (1 + (y / 2**0.5).erf()) / 2 + b,
+            lambda m, x, w, b: cube(x, w).sum(-1) * (1 + (x @ w.T / 2**0.5).erf()) / 2 + b,
             lambda m, x, w, b: functional.gelu(linear(x, w)) + b,
         ),
         "softmax": (

@@ -25,6 +25,9 @@ _COLOURS = (
     "#332288",
     "#999933",
     "#777777",
+    "#882255",
+    "#44AA99",
+    "#663300",
 )
 _MARKERS = "os^vDP*p<h>"
 _RC: dict[Any, Any] = {
@@ -48,7 +51,9 @@ def look(layer: str, order: Sequence[str]) -> dict[str, Any]:
     position = order.index(layer)
     marker = _MARKERS[position % len(_MARKERS)]
     return {
-        "color": _COLOURS[position % len(_COLOURS)],
+        "color": _COLOURS[
+            position and 1 + (position - 1) % (len(_COLOURS) - 1)
+        ],  # black is nn.Linear's alone
         "marker": marker,
         "markersize": 7 if marker == "*" else 4.5,
     }
