@@ -10,10 +10,11 @@ from linearbench.agreement.calls import call
 from linearbench.agreement.filling import Builder, Templates
 from linearbench.agreement.judging import Mismatch, NoReference, judge
 from linearbench.agreement.module_oracle import ModuleOracle
+from linearbench.agreement.observer import Observer
 from linearbench.agreement.oracles import LinearOracle
 from linearbench.agreement.probes import Probes, Shape
 from linearbench.agreement.standard import Standard
-from linearbench.agreement.traits import Observer, Traits
+from linearbench.agreement.traits import Traits
 from linearbench.copies import random_state_kept
 from linearbench.errors import UsageError, one_line
 from linearbench.layers import FORMULATIONS

@@ -13,9 +13,8 @@ from linearbench.agreement.calls import forward
 from linearbench.agreement.examiner import Examiner
 from linearbench.agreement.judging import Inexact, Limited, Mismatch, NoReference
 from linearbench.agreement.probes import Probe, Shape
-from linearbench.agreement.traits import widen
 from linearbench.agreement.watchers import Float64
-from linearbench.subjects.layer import State, is_real
+from linearbench.subjects.state import State, is_real, widen
 
 # A step is a share of each operand's size. The coarser ones are for layers that compute in float32.
 _STEPS = (1e-7, 1e-5, 1e-3)

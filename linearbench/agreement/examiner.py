@@ -13,9 +13,10 @@ from linearbench.agreement.judging import Expectations, Mismatch, Results, judge
 from linearbench.agreement.module_oracle import after_call
 from linearbench.agreement.probes import GRAD_INPUT, OUTPUT, Probe, Probes, Shape
 from linearbench.agreement.standard import Standard
-from linearbench.agreement.traits import Mode, differing, is_same
+from linearbench.agreement.traits import Mode
 from linearbench.errors import one_line
-from linearbench.subjects.layer import Layer, is_real
+from linearbench.subjects.layer import Layer
+from linearbench.subjects.state import differing, is_real, is_same
 
 Call = Callable[[Layer, Probe, bool], Results]
 _UNCHANGED = "leave it as it is: use the form without _, or clone it first"

@@ -16,7 +16,8 @@ from linearbench.agreement.judging import Limited, NoReference, Results
 from linearbench.agreement.probes import GRAD_INPUT, OUTPUT, Probe, Probes, Shape, significand_bits
 from linearbench.agreement.sequences import blaming, started
 from linearbench.copies import reseed
-from linearbench.subjects.layer import Layer, State
+from linearbench.subjects.layer import Layer
+from linearbench.subjects.state import State
 from linearbench.torch_private import compiler_settings
 
 

@@ -13,7 +13,8 @@ from linearbench.agreement.probes import Probe, Shape, significand_bits
 from linearbench.agreement.watchers import Poison
 from linearbench.copies import reseed
 from linearbench.errors import one_line
-from linearbench.subjects.layer import BIAS, WEIGHT, Layer, State, is_real
+from linearbench.subjects.layer import BIAS, WEIGHT, Layer
+from linearbench.subjects.state import State, is_real
 from linearbench.subjects.subject import Subject
 
 

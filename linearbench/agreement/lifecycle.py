@@ -13,7 +13,8 @@ from linearbench.agreement.probes import Shape
 from linearbench.agreement.sequences import blaming, started
 from linearbench.errors import one_line
 from linearbench.subjects.construction import cast
-from linearbench.subjects.layer import Layer, is_real, loose_tensors, named_state
+from linearbench.subjects.layer import Layer
+from linearbench.subjects.state import is_real, loose_tensors, named_state
 
 
 def initialised(exam: Examiner, shape: Shape) -> None:

@@ -15,9 +15,10 @@ from linearbench.agreement.filling import Builder
 from linearbench.agreement.judging import Expectations, Expected, NoReference, real_float64
 from linearbench.agreement.probes import GRAD_INPUT, OUTPUT, Probe, gradient_of
 from linearbench.agreement.rounding import GAIN, MARGIN, Rounding, SameDraws
-from linearbench.agreement.traits import Mode, Traits, widen
+from linearbench.agreement.traits import Mode, Traits
 from linearbench.errors import one_line
-from linearbench.subjects.layer import Layer, State, is_real
+from linearbench.subjects.layer import Layer
+from linearbench.subjects.state import State, is_real, widen
 
 _DRAWS = 6  # each is also run with its sign turned, so that one of the two breaks a tie the other way
 

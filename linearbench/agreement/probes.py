@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from linearbench.subjects.layer import BIAS, WEIGHT, State
+from linearbench.subjects.layer import BIAS, WEIGHT
+from linearbench.subjects.state import State
 
 
 def gradient_of(name: str) -> str:

@@ -11,8 +11,8 @@ from linearbench.agreement.calls import backward, call, forward, leaf
 from linearbench.agreement.examiner import Examiner
 from linearbench.agreement.judging import Limited, Mismatch, Results
 from linearbench.agreement.probes import OUTPUT, Probe, Shape
-from linearbench.agreement.traits import differing
 from linearbench.subjects.layer import Layer
+from linearbench.subjects.state import differing
 
 _MOST_FROZEN = 6  # parameters that are each frozen in turn
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from linearbench.subjects.layer import is_real
+from linearbench.subjects.state import is_real
 from linearbench.torch_private import TorchDispatchMode, changes_arguments
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from linearbench.subjects.layer import Layer, State
+from linearbench.subjects.layer import Layer
+from linearbench.subjects.state import State
 
 
 @dataclass(frozen=True)

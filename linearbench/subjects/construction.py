@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from linearbench.copies import private_copy
-from linearbench.subjects.layer import is_plain, named_state
 from linearbench.subjects.specs import Arguments
+from linearbench.subjects.state import is_plain, named_state
 
 # Names under which the widths are not always the first two arguments, or in that order.
 _WIDTH_NAMES = (

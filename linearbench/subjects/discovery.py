@@ -1,7 +1,6 @@
 """From a SPEC, a class, a factory or a module to a `Subject`, by trying what it takes."""
 
 import itertools
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,8 +17,10 @@ from linearbench.results.case import SELF
 from linearbench.subjects import specs, suggestions
 from linearbench.subjects.construction import Maker
 from linearbench.subjects.inputs import Example
-from linearbench.subjects.layer import BIAS, WEIGHT, Slot, first_tensor, is_real
+from linearbench.subjects.layer import BIAS, WEIGHT, Slot, first_tensor
+from linearbench.subjects.linear_form import with_linear_slots
 from linearbench.subjects.loading import load
+from linearbench.subjects.state import is_real
 from linearbench.subjects.subject import Subject
 
 Given = str | Callable[..., Any]
@@ -27,7 +28,6 @@ Given = str | Callable[..., Any]
 # Never square, so that out x in shows from in x out. The later ones are for layers that need whole tiles.
 _WIDTHS = ((36, 20), (256, 128), (576, 1024), (768, 256))
 _MULTIPLES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64, 128, 256, 512)
-_BIAS_NAME = re.compile(r"bias|offset|shift|intercept|(^|[._])b\d?$", re.IGNORECASE)
 _FAILURES = (Exception, SystemExit)
 
 
@@ -109,7 +109,7 @@ class _Refusal(Exception):
 def _with_any_widths(blank: Subject) -> Subject:
     for widths in _WIDTHS:
         with suppress(*_FAILURES):
-            found = _with_linear_slots(replace(blank, widths=widths), blank.maker.make(widths, bias=True))
+            found = with_linear_slots(replace(blank, widths=widths), blank.maker.make(widths, bias=True))
             break
     else:
         found = blank
@@ -152,7 +152,7 @@ def _with_constraints(blank: Subject) -> Subject:
         found = replace(found, has_rows=output.shape == (3, widths[1]))
         # Blocks that do not divide a width may lose outputs without an error.
         if found.has_rows or output.dim() != 2 or not 0 < widths[1] - output.shape[1] < widths[1] // 2:
-            return found if found.has_one_weight or not found.primed else _with_linear_slots(found)
+            return found if found.has_one_weight or not found.primed else with_linear_slots(found)
         errors.append(_Refusal(f"gives {output.shape[1]} outputs where {widths[1]} were asked for"))
     raise next((error for error in errors if isinstance(error, _Refusal)), errors[0])
 
@@ -186,7 +186,7 @@ def _with_input(blank: Subject, example: Example, out_features: int | None) -> S
         example=located.resized(0, example.shape[0]),
         has_rows=located.has_rows,
     )
-    return _with_linear_slots(found) if found.has_rows and not found.first_output else found
+    return with_linear_slots(found) if found.has_rows and not found.first_output else found
 
 
 def _tried(blank: Subject) -> tuple[Subject, Tensor]:
@@ -227,60 +227,6 @@ def runs(subject: Subject) -> bool:
     except _FAILURES:
         return False
     return True
-
-
-def _with_linear_slots(subject: Subject, module: nn.Module | None = None) -> Subject:
-    """With its weight and bias, if its parameters are one out x in weight and at most a bias."""
-    if module is None:
-        module = subject.build(*subject.widths, True, subject.device, subject.dtype).module
-    in_features, out_features = subject.widths
-    parameters = dict(module.named_parameters())
-    if not 1 <= len(parameters) <= 2 or not all(map(is_real, parameters.values())):
-        return subject
-    weight, *rest = sorted(parameters, key=lambda name: (-parameters[name].numel(), -parameters[name].dim()))
-    sizes = [size for size in parameters[weight].shape if size != 1] or [1]
-    if parameters[weight].numel() != in_features * out_features or out_features not in (sizes[0], sizes[-1]):
-        return subject
-    transposed = sizes[0] != out_features
-    if in_features == out_features > 1:
-        transposed = _is_transposed(subject, module, parameters[weight])
-    slots = {WEIGHT: Slot(weight, transposed)}
-    for name in rest:
-        vector = parameters[name]
-        if vector.numel() != out_features or not (
-            _BIAS_NAME.search(name) or _is_added(subject, module, vector)
-        ):
-            return subject
-        slots[BIAS] = Slot(name)
-    return replace(subject, linear_slots=slots, slots=slots)
-
-
-@torch.enable_grad()
-def _is_added(subject: Subject, module: nn.Module, vector: Tensor) -> bool:
-    """Whether it moves the output by the same amount for any input, as a bias does and a scale does not."""
-    try:
-        for parameter in module.parameters():
-            parameter.data.normal_(0, 0.2)
-        first, second = (subject.input(3, subject.widths[0], subject.device, vector.dtype) for _ in range(2))
-        before = module(first).clone(), module(second).clone()
-        vector.data += 1
-        moves = module(first) - before[0], module(second) - before[1]
-        return bool(
-            (torch.isclose(*moves, rtol=0.05, atol=0) & (before[0] != before[1])).double().mean() > 0.5
-        )
-    except _FAILURES:
-        return True
-
-
-@torch.no_grad()
-def _is_transposed(subject: Subject, module: nn.Module, weight: Tensor) -> bool:
-    """A square weight's shape does not show its layout, but the output that one element feeds does."""
-    axis = subject.example.axis if subject.example else -1
-    x = subject.input(3, subject.widths[0], subject.device, weight.dtype)
-    weight.zero_()
-    before = module(x).clone()
-    weight[torch.unravel_index(torch.tensor(1), weight.shape)] = 1
-    return bool((module(x) - before).select(axis, 1).any())
 
 
 def _cause(error: BaseException) -> str:

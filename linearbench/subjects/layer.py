@@ -1,13 +1,14 @@
 """A built module, and its parameters and buffers under the names that probes use."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-State = dict[str, Tensor]
+from linearbench.subjects.state import State, named_state
+
 WEIGHT, BIAS = "weight", "bias"  # a one-weight layer's, as nn.Linear holds them
 
 
@@ -78,30 +79,6 @@ class Layer:
             for name, value in like.items()
             if name in own
         }
-
-
-def named_state(module: nn.Module) -> State:
-    return dict(module.named_parameters()) | dict(module.named_buffers())
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its elements can be read and written as they are. A quantised or sparse one's cannot."""
-    return (
-        type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_quantized
-    )
-
-
-def is_real(tensor: Tensor) -> bool:
-    """A plain floating-point tensor that torch can do arithmetic on."""
-    return is_plain(tensor) and tensor.is_floating_point() and tensor.itemsize > 1
-
-
-def loose_tensors(module: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """The full name, owner and attribute of each tensor that is neither a parameter nor a buffer."""
-    for prefix, owner in module.named_modules():
-        for attribute, value in list(vars(owner).items()):
-            if isinstance(value, Tensor):
-                yield f"{prefix}.{attribute}".lstrip("."), owner, attribute
 
 
 def first_tensor(returned: Any) -> Any:

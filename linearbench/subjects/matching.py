@@ -6,7 +6,8 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from linearbench.errors import UsageError, one_line
-from linearbench.subjects.layer import BIAS, Slot, State, is_plain
+from linearbench.subjects.layer import BIAS, Slot
+from linearbench.subjects.state import State, is_plain
 from linearbench.subjects.subject import Subject
 
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from linearbench.subjects import inputs
 from linearbench.subjects.construction import Maker, cast
 from linearbench.subjects.inputs import Example
-from linearbench.subjects.layer import BIAS, WEIGHT, Layer, Slot, is_plain, named_state
+from linearbench.subjects.layer import BIAS, WEIGHT, Layer, Slot
+from linearbench.subjects.state import is_plain, named_state
 
 
 @dataclass(frozen=True, eq=False)
