@@ -39,7 +39,17 @@ def private_copy(value: T) -> T:
                 vars(memo[id(part)]).update(copy.deepcopy(vars(part), memo))
         for function in functions:
             _rebind(function, memo)
+    for part in parts:
+        if isinstance(part, torch.jit.ScriptModule) and id(part) in memo:
+            detach_parameters(memo[id(part)])
     return result
+
+
+def detach_parameters(copied: nn.Module) -> None:
+    """A deep copy of a scripted module holds clones, whose gradients would flow into the original."""
+    for parameter in copied.parameters():
+        if not parameter.is_leaf:
+            parameter.detach_().requires_grad_()
 
 
 @contextmanager
@@ -54,8 +64,17 @@ def random_state_kept() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def reseed(seed: int) -> None:
-    """Seed the generators that `random_state_kept` puts back."""
+def reseed(seed: int, module: nn.Module | None = None) -> None:
+    """Seed the generators that `random_state_kept` puts back, and any that a module of ours keeps."""
+    for own in (
+        (value for part in module.modules() for value in vars(part).values()) if module is not None else ()
+    ):
+        if type(own) is torch.Generator:
+            own.manual_seed(seed)
+        elif isinstance(own, np.random.Generator):
+            own.bit_generator.state = type(own.bit_generator)(seed).state
+        elif isinstance(own, np.random.RandomState | random.Random):
+            own.seed(seed)
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)

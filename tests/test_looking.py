@@ -161,3 +161,9 @@ def test_a_hook_that_names_a_global_model_is_given_the_copy():
     own = private_copy(scope["model"])
     own(torch.ones(1))
     assert hasattr(own, "last") and not hasattr(scope["model"], "last")
+
+
+def test_a_scripted_model_gets_no_gradient_from_its_copy():
+    model = torch.jit.script(nn.Sequential(nn.Linear(3, 2)))
+    (twin := private_copy(model))(torch.ones(1, 3)).sum().backward()
+    assert all(p.grad is None for p in model.parameters()) and all(p.grad.any() for p in twin.parameters())
