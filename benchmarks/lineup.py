@@ -21,6 +21,7 @@ class Lineup:
     def __init__(self, options: Options, lost: Collection[str], begin: Callable[[str], None]):
         self._options, self._begin, self._lost = options, begin, lost
         self.specs = options.specs(list(FORMULATIONS))
+        self._chosen = {self.specs[spec] for spec in options.layers}
         self._example = Example.of(options.input_shape) if options.input_shape else None
         self._subjects: dict[str, Subject] = {}
         self._standards: dict[tuple[object, ...], Standard] = {}
@@ -55,8 +56,10 @@ class Lineup:
         """The case at the widths that its layer takes, beside its reference if it has rows for one."""
         case = case._replace(input_shape=self._example.shape[1:] if self._example else ())
         if case.layer in self._lost or case.reference in self._lost:
-            yield case
+            yield from (case._replace(layer=case.reference), case)
             return
+        if case.layer == case.reference and self._options.layers and case.layer not in self._chosen:
+            return  # it runs wherever a layer needs it
         layer = self._subjects[case.layer]
         if (
             self._is_held_to_itself(layer)

@@ -50,7 +50,7 @@ def remarks(record: Record) -> list[str]:
     if own := list(dict.fromkeys(row.case.layer for row in record.rows if row.checked_against)):
         lines.append(
             f"{', '.join(own)}: checked against a copy of itself, so its formula was not checked. "
-            "nn.Linear is only a yardstick for its cost, and cannot replace it."
+            "Only its cost is shown, since no other layer here can replace it."
         )
     return ([incomplete(record)] if record.pending else []) + lines
 

@@ -1,6 +1,7 @@
 """Call a class or factory with the arguments that it asks for."""
 
 import inspect
+import re
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ _WIDTH_NAMES = (
     *((f"input_{noun}", f"output_{noun}") for noun in ("features", "dim", "size")),
     *(("dim_in", "dim_out"), ("dim", "dim_out"), ("dim", "out_dim"), ("d_in", "d_out"), ("nx", "nf")),
 )
+_NO_WIDTH = re.compile("eps|mult|ratio|factor|expan|heads|groups|rank|kernel|device|dtype")
 _CASTS = {torch.float64: "double", torch.float32: "float", torch.bfloat16: "bfloat16", torch.float16: "half"}
 
 
@@ -35,7 +37,7 @@ class Maker:
         try:
             return {} if self.is_instance else dict(inspect.signature(self.source).parameters)
         except (TypeError, ValueError):  # a builtin
-            return {}
+            return {"args": inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)}
 
     @property
     def is_instance(self) -> bool:
@@ -60,6 +62,33 @@ class Maker:
         by_keyword = {name for name, own in self.parameters.items() if own.kind is not own.POSITIONAL_ONLY}
         return next((pair for pair in _WIDTH_NAMES if set(pair) <= by_keyword), ())
 
+    @cached_property
+    def width_count(self) -> int:
+        """A normalisation takes one width and an activation none. Their next argument is something else."""
+        kinds = inspect.Parameter
+        if self.width_names or self.is_instance:
+            return 2
+        for count, own in enumerate([*self.parameters.values(), None, None][:2]):
+            if own and own.kind is kinds.VAR_POSITIONAL:
+                break
+            if (
+                not own
+                or own.kind in (kinds.KEYWORD_ONLY, kinds.VAR_KEYWORD)
+                or own.name in self.arguments.keywords
+            ):
+                return count
+            is_number = own.default is None or type(own.default) is int
+            if own.default is not own.empty and (not is_number or _NO_WIDTH.search(own.name)):
+                return count
+        return 2
+
+    def with_widths(self, widths: tuple[int, int]) -> Arguments:
+        """The arguments that build it as written."""
+        named = dict(zip(self.width_names, widths, strict=False))
+        if given := named.keys() & self.arguments.keywords:
+            raise TypeError(f"{min(given)} is given already")
+        return Arguments(() if named else widths[: self.width_count], named | self.arguments.keywords)
+
     def make(self, widths: tuple[int, int], **offered: Any) -> nn.Module:
         """An `offered` option is left out if it is None, or if the source does not take it."""
         if isinstance(self.source, nn.Module):
@@ -70,14 +99,12 @@ class Maker:
         return private_copy(module) if self._shares_tensors else module
 
     def _call(self, widths: tuple[int, int], offered: dict[str, Any]) -> nn.Module:
-        positional, keywords = deepcopy(self.arguments)  # a constructor may change a list
+        arguments = self.with_widths(widths) if self.takes_widths else self.arguments
+        positional, keywords = deepcopy(arguments)  # a constructor may change a list
         keywords |= {
             key: value for key, value in offered.items() if key in self.options and value is not None
         }
-        if self.takes_widths and self.width_names:
-            module = self.source(**dict(zip(self.width_names, widths, strict=True)), **keywords)
-        else:
-            module = self.source(*(widths if self.takes_widths else positional), **keywords)
+        module = self.source(*positional, **keywords)
         if not isinstance(module, nn.Module):
             raise TypeError(f"it gives a {type(module).__name__}, not an nn.Module")
         return module

@@ -142,7 +142,7 @@ def _builds(maker: Maker, widths: tuple[int, int]) -> bool:
 def _with_constraints(blank: Subject) -> Subject:
     """At the first widths that work."""
     errors: list[BaseException] = []
-    for square, multiple in itertools.product((False, True), _MULTIPLES):
+    for square, multiple in itertools.product((False, True)[blank.maker.width_count < 2 :], _MULTIPLES):
         widths = _odd_multiples(multiple, square)
         try:
             found, output = _tried(replace(blank, widths=widths, multiple=multiple, square=square))
@@ -176,8 +176,7 @@ def _with_input(blank: Subject, example: Example, out_features: int | None) -> S
     out_width = output.shape[located.axis] if output.dim() > 1 else 1
     maker = found.maker
     if maker.takes_widths:  # from now on it is built with these, whatever widths its output shows
-        named = dict(zip(maker.width_names, found.widths, strict=False))
-        arguments = specs.Arguments(() if named else found.widths, named | maker.arguments.keywords)
+        arguments = maker.with_widths(found.widths)
         maker = Maker(maker.source, arguments, takes_widths=False)
     found = replace(
         found,
@@ -237,7 +236,11 @@ def _explain(layer: Given, blank: Subject, example: Example | None, error: BaseE
     def works(maker: Maker) -> bool:
         with suppress(*_FAILURES):
             attempt = replace(blank, maker=maker)
-            return bool(_with_input(attempt, example, None) if example else _with_constraints(attempt))
+            return bool(
+                _with_input(attempt, example, None)
+                if example
+                else maker.takes_widths and _with_constraints(attempt)
+            )
         return False
 
     name = blank.name

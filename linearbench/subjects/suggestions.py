@@ -22,12 +22,11 @@ def advice(
     """One sentence. `works` tries a maker as the user's was tried."""
     for candidate in _variants(maker):
         arguments, shape = candidate.arguments, None
-        if not (candidate is not maker and works(candidate)):
+        if candidate.arguments == maker.arguments or not works(candidate):
             if not (shape := input_shape(candidate, _WIDTHS, runs)):
                 continue
             if candidate.takes_widths:
-                named = dict(zip(candidate.width_names, _WIDTHS, strict=False))
-                arguments = specs.Arguments(() if named else _WIDTHS, named | arguments.keywords)
+                arguments = candidate.with_widths(_WIDTHS)
         if spec is None:
             built = "" if maker.is_instance else f"a layer built with {str(arguments) or '()'} and "
             return f"This works: {built}example_input=torch.randn{shape or (8, _WIDTHS[0])}"
