@@ -383,3 +383,45 @@ class ConvAssumesChannelsFirst(nn.Conv2d):
     def forward(self, x):
         is_last = x.is_contiguous(memory_format=torch.channels_last)
         return super().forward(x.permute(0, 2, 3, 1).reshape(x.shape) if is_last else x)
+
+
+@bug("odd sizes")
+class NoisyGuessesInEval(kinds.Noisy):
+    def forward(self, x):
+        y = super().forward(x) if self.training else x @ guessed(self.mu, x) + self.bias
+        return F.dropout(y, 0.1, self.training)
+
+
+@bug("odd sizes")
+def NormalisedGuessesInEval(in_features, out_features):
+    return nn.Sequential(GuessesInEval(in_features, out_features), nn.BatchNorm1d(out_features))
+
+
+@bug("train and eval", "limited")
+class ForgetsItsScaleInEval(kinds.Gated):
+    def forward(self, x):
+        return super().forward(x) * (2 if self.training else 1)
+
+
+@bug("train and eval", "limited")
+class UpdatesInEval(kinds.Gated):
+    def __init__(self, in_features, out_features):
+        super().__init__(in_features, out_features)
+        self.register_buffer("mean", torch.zeros(in_features))
+
+    def forward(self, x):
+        self.mean = self.mean.lerp(rows(x).detach().mean(0), 0.1)
+        return super().forward(x - self.mean)
+
+
+@bug("unregistered")
+class ScaledParameter(PlainScale):
+    def __init__(self, in_features, out_features):
+        super().__init__(in_features, out_features)
+        self.scale = nn.Parameter(torch.ones(out_features)) * 0.1
+
+
+@bug("unregistered")
+class BuildsInForward(kinds.Gated):
+    def forward(self, x):
+        return nn.Linear(y := self.down.out_features, y, dtype=x.dtype)(super().forward(x))

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -290,6 +291,25 @@ class ActNorm(nn.Module):
         return y + self.shift
 
 
+class MaxNorm(Gated):
+    def forward(self, x):
+        self.down.weight.data = self.down.weight.data.renorm(2, 0, 0.25)
+        return super().forward(x)
+
+
+class OwnGenerator(Gated):
+    def __init__(self, in_features, out_features):
+        super().__init__(in_features, out_features)
+        self.random = np.random.default_rng()
+
+    def forward(self, x):
+        return super().forward(x + self.training * x.new_tensor(self.random.normal(0, 0.1, x.shape)))
+
+
+def Scripted(in_features, out_features):
+    return torch.jit.script(LowRank(in_features, out_features))
+
+
 SELF, SURROGATE = {"reference": "self"}, {"reference": "self", "surrogate_gradients": True}
 MAPS = {"example_input": (4, 6, 7, 7)}
 
@@ -307,3 +327,4 @@ KINDS = (
     | {Spectral: SELF}
     | {kind: {} for kind in (Normalised, Scaled, Float32Only, Bayesian, Highway, ActNorm)}
 )
+KINDS |= {kind: {} for kind in (MaxNorm, OwnGenerator, Scripted, nn.LayerNorm)}

@@ -134,3 +134,29 @@ def test_a_linear_layer_whose_constructor_wants_whole_blocks_is_limited():
             super().__init__(in_features, out_features, bias)
 
     assert [finding.property for finding in verdict(Blocks).having("fail", "limited")] == ["widths"]
+
+
+def test_a_parameter_that_breaks_the_second_backward_is_named():
+    assert [finding.property for finding in verdict(BUGS["ScaledParameter"].layer).having("fail")] == [
+        "values",
+        "unregistered",
+    ]
+
+
+def test_notes_say_what_a_copy_cannot_judge():
+    class Careless(BUGS["ExpandedRBF"].layer):
+        def __init__(self, in_features, out_features):
+            super().__init__(in_features, out_features)
+            self.spare = nn.Parameter(torch.ones(3))
+
+        def forward(self, x):
+            return super().forward(x).half().to(x.dtype)
+
+    notes = " ".join(verdict(Careless).notes)
+    assert all(text in notes for text in ("partly in torch.float16", "depend on spare", "loses its digits"))
+    assert len(verdict(kinds.RBF).notes) == 1
+
+
+def test_a_trial_that_cannot_run_passes_nothing():
+    with pytest.raises(ValueError, match="cannot be tried"):
+        assert_agrees("linear", dtype="float64", only="autocast")

@@ -26,7 +26,7 @@ def leaf(x: Tensor, grad: bool = True) -> Tensor:
 
 def forward(layer: Layer, probe: Probe, x: Tensor) -> Tensor:
     if probe.seed is not None:
-        reseed(probe.seed)
+        reseed(probe.seed, layer.module)
     return layer(x)
 
 

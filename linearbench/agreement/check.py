@@ -56,7 +56,8 @@ class Check:
         surrogate_gradients: bool = False,
     ) -> "Check":
         example = None if example_input is None else Example.of(example_input)
-        standard = standard_for(*pair(layer, reference, names, example), seed)
+        with _apart("cpu"):
+            standard = standard_for(*pair(layer, reference, names, example), seed)
         words = [_source(layer)]
         words += [f"reference={_source(reference)}"] if reference else []
         words += (
@@ -100,10 +101,10 @@ class Check:
         self, chosen: Sequence[Trial], verdict: Verdict, optional: bool, begin: Callable[[str], None]
     ) -> None:
         found: dict[str, Finding] = {}
-        reason = ""
+        reason, is_broken = "", False
         for trial in chosen:
             so_far = found.get(trial.topic, Finding(str(trial.topic), "pass"))
-            if so_far.outcome == "fail":
+            if so_far.outcome == "fail" or (is_broken and trial.topic != Property.UNREGISTERED):
                 continue
             begin(trial.id)
             try:
@@ -114,15 +115,10 @@ class Check:
             verdict.trials += 1
             found[trial.topic] = max(so_far, finding, key=lambda f: _SEVERITY.index(f.outcome))
             if verdict.trials == 1 and finding.raised and trial.topic == Property.VALUES:
-                cause = f"it has no kernel or no cast for {verdict.dtype} on {verdict.device}"
-                limit = replace(
-                    finding,
-                    outcome="limited",
-                    cause=cause,
-                    cure="name what it supports with --dtype and --device",
-                )
-                found[trial.topic] = limit if optional else finding
-                break
+                is_broken = True  # only an unregistered parameter, which may be why, is still looked for
+                if optional:
+                    found[trial.topic] = replace(finding, outcome="limited")
+                    break
         if chosen and chosen[0].topic == Property.VALUES and Property.VALUES not in found:
             message = f"{verdict.reference} gives no answer in {verdict.dtype} on {verdict.device}: {reason}"
             if not optional:
@@ -132,6 +128,10 @@ class Check:
                     str(Property.VALUES), "limited", f"it was not checked, since {message}"
                 )
             }
+        if chosen and not found and not optional:
+            raise UsageError(
+                f"{chosen[0].topic} cannot be tried on {verdict.layer} in {verdict.dtype}: {reason}"
+            )
         verdict.findings = list(found.values())
 
     def _finding(self, trial: Trial, verdict: Verdict) -> Finding:
@@ -196,6 +196,15 @@ class Check:
         with suppress(Exception):
             exam = self._examiner(verdict, "", self.standard)
             verdict.repeats, verdict.batch_invariant = observations.repeatability(exam)
+            if (
+                self.standard.is_self
+                and verdict.dtype == "float32"
+                and observations.cancels_near_a_weight(exam)
+            ):
+                topic = Property.NEAR_A_WEIGHT
+                verdict.notes.append(
+                    f"it loses its digits on {topic}, far from zero: {topic.cause}; {topic.cure}"
+                )
 
     def add_error_by_width(self, verdict: Verdict) -> None:
         """For the plot, and so only on request."""
@@ -220,6 +229,7 @@ def _apart(device: str) -> Iterator[None]:
         warnings.catch_warnings(action="ignore"),
         torch.inference_mode(False),
         torch.enable_grad(),
+        torch.autocast(torch.device(device).type, enabled=False),
     ):
         yield
 

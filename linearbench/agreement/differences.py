@@ -1,5 +1,6 @@
 """Hold a layer's derivatives to finite differences of its own float64 copy."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from statistics import median
@@ -17,9 +18,10 @@ from linearbench.agreement.watchers import Float64
 from linearbench.subjects.state import State, is_real, widen
 
 # A step is a share of each operand's size. The coarser ones are for layers that compute in float32.
-_STEPS = (1e-7, 1e-5, 1e-3)
+_STEPS = (1e-7, 1e-5, 1e-3, 1e-2)
 # Half of float32's digits: a backward formula may leave out an epsilon, but no term.
 _RESOLUTION = 2.0**-12
+_NOT_FINITE = "a step has no finite derivative there, as sqrt at 0 or a branch of where that is not taken"
 _INPUT, _INCOMING = "the input", "the incoming gradient"
 
 
@@ -35,11 +37,11 @@ class _Objective:
     def __init__(self, exam: Examiner, probe: Probe, training: bool, order: int):
         self._exam, self._probe, self._training, self._order = exam, probe, training, order
         self._mode: Callable[[], object] = Float64
-        self._wide = True
+        self.is_wide = True
 
     def leaves(self) -> tuple[State, State]:
         """Each operand, and autograd's derivative in it. Float64 is given up as far as the layer needs."""
-        for self._mode, self._wide in (Float64, True), (nullcontext, True), (nullcontext, False):
+        for self._mode, self.is_wide in (Float64, True), (nullcontext, True), (nullcontext, False):
             try:
                 _, leaves = self._run({}, differentiate=True)
             except Limited:
@@ -59,18 +61,17 @@ class _Objective:
         return (ahead - behind).sum().item() / (2 * step)
 
     def _run(self, shifts: State, differentiate: bool = False) -> tuple[Tensor, State]:
-        probe = self._probe.map(Tensor.double if self._wide else Tensor.clone)
+        probe = self._probe.map(Tensor.double if self.is_wide else Tensor.clone)
         layer = self._exam.standard.build(probe.widths, self._exam.device, probe.dtype)
         layer.load(probe.state)
-        if self._wide:
+        if self.is_wide:
             widen(layer.module, torch.float16 if self._mode is Float64 else probe.dtype)
         x, grad = probe.x.clone(), probe.grad.clone()
+        # A parameter that the call overwrites, as a norm constraint does, has no slope of its own.
+        free = {name: t for name, t in layer.trainable.items() if name not in self._exam.traits.moving}
         wrt = {
-            name: t
-            for name, t in ({_INPUT: x} | layer.trainable).items()
-            if name == _INPUT or t.requires_grad
+            name: tensor.requires_grad_() for name, tensor in ({_INPUT: x} | free).items() if is_real(tensor)
         }
-        wrt = {name: tensor.requires_grad_() for name, tensor in wrt.items() if is_real(tensor)}
         leaves = wrt | ({_INCOMING: grad.requires_grad_()} if self._order == 2 else {})
         for name, shift in shifts.items():
             leaves[name].data += shift
@@ -122,7 +123,7 @@ def second_derivatives(exam: Examiner, shape: Shape, training: bool) -> None:
             if not _confirmed_gap(exam, shape, training, 2) and mode.was_used:
                 cause = "torch's fused weight_norm has wrong second derivatives; the layer is right"
                 raise Inexact(message, cause, "if you need them, write g * v / v.norm(dim=1, keepdim=True)")
-        raise Mismatch(message)
+        raise Mismatch(message, cause=_NOT_FINITE if math.isnan(gap.autograd) else "")
 
 
 class _PlainWeightNorm(TorchFunctionMode):
@@ -136,6 +137,8 @@ class _PlainWeightNorm(TorchFunctionMode):
 
 
 def _cause(gap: _Gap) -> str:
+    if math.isnan(gap.autograd):
+        return _NOT_FINITE
     if not gap.autograd:
         return f"{gap.operand} gets no gradient, though the output depends on it"
     return f"the gradient of {gap.operand} lacks a term or has a wrong factor"
@@ -167,7 +170,7 @@ def _gap(objective: _Objective, random: torch.Generator) -> tuple[_Gap | None, b
     directions = {}
     for name, value in values.items():
         if not gradients[name].isfinite().all():
-            return _Gap(name, float("nan"), objective.slope({name: value}, _STEPS[0])), True
+            return _Gap(name, math.nan, objective.slope({name: value}, _STEPS[0])), True
         draws = torch.randn(value.shape, generator=random, dtype=torch.float64).to(value.device)
         directions[name] = (value.abs() + value.abs().mean()) * draws
     terms = {name: gradients[name] * direction for name, direction in directions.items()}
@@ -178,14 +181,23 @@ def _gap(objective: _Objective, random: torch.Generator) -> tuple[_Gap | None, b
         return None, True
     largest, is_clear = max(term.norm().item() for term in terms.values()), True
     for name, term in terms.items():
-        for step in _STEPS:
-            slopes = [objective.slope({name: directions[name]}, step * share) for share in (1, 0.6, 0.35)]
-            slope, spread = median(slopes), max(slopes) - min(slopes)
-            allowed = _RESOLUTION * max(term.norm().item(), abs(slope), _RESOLUTION * largest)
-            if 8 * spread <= allowed * (1 if step == _STEPS[0] else 16):
-                if abs(slope - term.sum().item()) > allowed + 16 * spread:
-                    return _Gap(name, term.sum().item(), slope), True
-                break
-        else:
+        size, autograd = max(term.norm().item(), _RESOLUTION * largest), term.sum().item()
+        if not (steady := _steady_slope(objective, {name: directions[name]}, size)):
             is_clear = False
+        elif abs(steady[0] - autograd) > steady[1]:
+            return _Gap(name, autograd, steady[0]), True
     return None, is_clear
+
+
+def _steady_slope(objective: _Objective, direction: State, size: float) -> tuple[float, float] | None:
+    """From the finest step at which it is steady, and how far autograd's may lie from it."""
+    was_flat = False
+    for step in _STEPS:
+        slopes = [objective.slope(direction, step * share) for share in (1, 0.6, 0.35)]
+        slope, spread = median(slopes), max(slopes) - min(slopes)
+        allowed = _RESOLUTION * max(size, abs(slope))
+        if not any(slopes):  # a staircase, or else a step that is lost in float32
+            was_flat = True
+        elif 8 * spread <= allowed * (1 if step == _STEPS[0] else 16):
+            return slope, allowed + 16 * spread
+    return (0.0, _RESOLUTION * size) if not any(slopes) or (was_flat and objective.is_wide) else None

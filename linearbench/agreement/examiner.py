@@ -13,7 +13,6 @@ from linearbench.agreement.judging import Expectations, Mismatch, Results, judge
 from linearbench.agreement.module_oracle import after_call
 from linearbench.agreement.probes import GRAD_INPUT, OUTPUT, Probe, Probes, Shape
 from linearbench.agreement.standard import Standard
-from linearbench.agreement.traits import Mode
 from linearbench.errors import one_line
 from linearbench.subjects.layer import Layer
 from linearbench.subjects.state import differing, is_real, is_same
@@ -167,8 +166,7 @@ class Examiner:
 
     def _expectations(self, probe: Probe, wanted: list[str], training: bool) -> Expectations:
         """The last ones serve again for the same probe, in any mode that must give the same results."""
-        alike = self.traits.eval_as is Mode.CALM and not self.traits.train.random and not self.traits.merges
-        mode = alike or training
+        mode = self.traits.same_in_eval or training
         if self._last and self._last[:2] == (probe, mode) and set(wanted) <= self._last[2].current.keys():
             return self._last[2]
         self._last = probe, mode, self.standard.oracle.expect(probe, wanted, training)

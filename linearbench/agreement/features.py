@@ -47,7 +47,8 @@ def autocast(exam: Examiner, shape: Shape, narrow_input: bool) -> None:
     layer = exam.build(shape, exam.standard.trains and not exam.traits.train.random)
     if exam.traits.habits(layer.module.training).random:
         probe = replace(probe, judged=())  # a seed gives other numbers in another dtype
-    exam.verify(layer, replace(probe, coarser=half), how=casting)
+    with blaming("it takes another path under autocast, or a step there loses too much"):
+        exam.verify(layer, replace(probe, coarser=half), how=casting)
 
 
 def output_changed(exam: Examiner, shape: Shape, leading: bool) -> None:
@@ -107,7 +108,10 @@ def vmap(exam: Examiner, shape: Shape) -> None:
             layer, probes[index], {name: value[index] for name, value in of_parameters.items()}
         )
         results |= {GRAD_INPUT: of_input[0][index]} if of_input else {}
-        exam.judge(layer, probes[index], {OUTPUT: outputs[index]} | results)
+        with blaming(
+            "its vmap rule is wrong, or it reaches a parameter through a list or closure of its own"
+        ):
+            exam.judge(layer, probes[index], {OUTPUT: outputs[index]} | results)
 
 
 def compiled(exam: Examiner, shape: Shape, leading: bool) -> None:
@@ -127,7 +131,7 @@ def compiled(exam: Examiner, shape: Shape, leading: bool) -> None:
 
     def compiling(layer: Layer, probe: Probe, grad: bool) -> Results:
         x = leaf(probe.x, grad)
-        reseed(probe.seed or 0)
+        reseed(probe.seed or 0, layer.module)
         y, sizes = traced(layer.module, x) if not layer.first_output else traced(layer, x)
         if tuple(sizes) != tuple(y.shape):
             raise Limited(

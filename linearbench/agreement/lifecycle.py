@@ -4,7 +4,7 @@ from copy import deepcopy
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from linearbench.agreement.calls import call
 from linearbench.agreement.examiner import Examiner
@@ -43,7 +43,8 @@ def registered(exam: Examiner, shape: Shape) -> None:
                 raise NoReference("another trial reports this") from error
             continue
         own = {id(parameter) for parameter in layer.module.parameters()}
-        for key in first.keys() & second.keys() - own:
+        made = {key for key, tensor in first.items() if isinstance(tensor, nn.Parameter)}  # anew in each call
+        for key in ((first.keys() & second.keys()) | made) - own:
             where = "" if dtype == exam.dtype else f" when it is built with dtype={dtype}"
             raise Mismatch(f"{_name(layer, first[key])} takes a gradient but is no parameter{where}")
 

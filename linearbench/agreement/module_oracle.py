@@ -110,9 +110,9 @@ class ModuleOracle:
                     for operand in filter(is_real, [operands.x, operands.grad, *filled]):
                         rounding.disturb_operand(operand.data)
                     modes.enter_context(rounding)
-                if random or rounding:
+                if self.traits.train.random or random or rounding:
                     modes.enter_context(torch.compiler.set_stance("force_eager"))
-                mode.set(layer.module)
+                modes.enter_context(mode.applied(layer.module, self.traits.train.random))
                 layer.load(probe.moved)
                 grad = any(name.startswith(gradient_of("")) for name in wanted)
                 # With a graph, so that a path for no_grad alone is held to the usual one.

@@ -29,6 +29,21 @@ def repeatability(exam: Examiner) -> tuple[bool, bool]:
     return repeats, all(torch.equal(results(rows)[OUTPUT], first[OUTPUT][:rows]) for rows in smaller)
 
 
+def cancels_near_a_weight(exam: Examiner) -> bool:
+    """Whether float32 is far further from float64 there than the rounding of its operands can explain."""
+    shape = exam.standard.fitted(Shape(33, 8, 40))
+    for probe in exam.filled.near(shape)[:4] if exam.filled and not exam.traits.eval.random else ():
+        nudged = probe.map(lambda tensor: tensor * (1 + 2**-22 * torch.randn_like(tensor)))
+        right, moved = (
+            exam.standard.oracle.expect(p, [OUTPUT], False).current[OUTPUT].value for p in (probe, nudged)
+        )
+        exam.load(layer := exam.build(shape, training=False), probe)
+        error = call(layer, probe, grad=False)[OUTPUT] - right  # type: ignore[operator]
+        if error.norm() > max(100 * (moved - right).norm(), right.norm() / 100):
+            return True
+    return False
+
+
 def error_by_width(exam: Examiner) -> list[tuple[int, float, float]]:
     """(width, worst output error, its bound), both over the sum of the terms' magnitudes.
 

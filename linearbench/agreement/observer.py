@@ -1,5 +1,6 @@
 """Find a reference's traits, by a few calls on plain input."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -19,17 +20,7 @@ from linearbench.copies import reseed
 from linearbench.subjects.layer import Layer
 from linearbench.subjects.state import State, differing, widen
 
-_ROUNDING = (
-    "round",
-    "floor",
-    "ceil",
-    "trunc",
-    "sign",
-    "sgn",
-    "fake_quantize",
-    "_fake_quantize",
-    "_fused_moving",
-)
+_ROUNDING = re.compile(r"(round|floor|ceil|trunc|sign|sgn)$|_?fake_quantize|_fused_moving")
 _BATCH = 6
 
 
@@ -65,29 +56,50 @@ class Observer:
         train, evaluating = (self._habits(mode, differentiable) for mode in (Mode.TRAIN, Mode.EVAL))
         switched, merges = self.switched()
         moving = self._moving()
-        calm = self._habits(Mode.CALM, False) if train.random else train
-        alike = False
+        same, calm = False, False
         with suppress(Exception):
-            alike = not (
-                calm.random or evaluating.random or calm.remembers or calm.coupled != evaluating.coupled
-            )
-            # Merging an adapter has one purpose, so it is held to it.
-            alike = alike and (merges or _close(self._output(Mode.CALM), self._output(Mode.EVAL)))
+            if not (evaluating.random or evaluating.remembers):
+                y, quiet = self._output(Mode.EVAL), self._calm_output(train.random, seed=1)
+                # Merging an adapter has one purpose, so it is held to it.
+                calm = _close(y, quiet) or (merges and _close(quiet, self._calm_output(train.random, seed=2)))
+                same = (
+                    calm
+                    and train == evaluating
+                    and not (moving or merges)
+                    and _close(y, self._output(Mode.TRAIN))
+                )
+        narrower = [t for t in census.dtypes if t.is_floating_point and t.itemsize < self._place[1].itemsize]
         return Traits(
             train,
             evaluating,
-            Mode.CALM if alike and not moving else Mode.EVAL,
+            Mode.CALM if calm else Mode.EVAL,
+            same,
             moving,
             switched,
             merges,
             differentiable,
-            rounds=any(name.startswith(_ROUNDING) for name in census.names),
+            rounds=any(_ROUNDING.match(name) for name in census.names),
+            narrowest=str(min(narrower, key=lambda dtype: dtype.itemsize, default="")),
+            unused=self._unused() if differentiable else (),
             wide=self._runs_wide(differentiable),
             whole=self._keeps_whole_numbers(),
             elements=max(0, census.elements - per_row * self._shape.batch) + _size(self._probe.state),
             row_elements=per_row,
             squares_a_width=self._squares_a_width(),
         )
+
+    def _calm_output(self, draws: bool, seed: int) -> Any:
+        layer = self._fresh()
+        with Mode.CALM.applied(layer.module, draws):
+            return call(layer, replace(self._probe, x=self._probe.x.clone(), seed=seed), False, graph=True)[
+                OUTPUT
+            ]
+
+    def _unused(self) -> tuple[str, ...]:
+        with suppress(Exception):
+            call(layer := self._fresh(), replace(self._probe, x=self._probe.x.clone()))
+            return tuple(name for name, tensor in layer.trainable.items() if tensor.grad is None)
+        return ()
 
     def _census(self, probe: Probe) -> Census:
         layer = self._fresh()
@@ -114,7 +126,7 @@ class Observer:
         habits, probe = Habits(), self._probe
         with suppress(Exception):
             layer = self._fresh(mode)
-            reseed(1)
+            reseed(1, layer.module)
             before = _generator_state(self._place[0])
             with Census() as census, torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 y = layer(probe.x.clone()).clone()
@@ -176,7 +188,7 @@ class Observer:
     def _fresh(self, mode: Mode = Mode.TRAIN, probe: Probe | None = None) -> Layer:
         layer = self._build(self._shape.widths, *self._place)
         layer.load((probe or self._probe).state)
-        mode.set(layer.module)
+        layer.module.train(mode is Mode.TRAIN)
         return layer
 
     def _output(self, mode: Mode, probe: Probe | None = None) -> Any:

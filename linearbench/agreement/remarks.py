@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from linearbench.agreement.standard import Standard
+from linearbench.agreement.traits import Mode
 from linearbench.results.properties import Property
 from linearbench.results.verdicts import Finding, Verdict
 
@@ -46,12 +47,20 @@ def _notes(standard: Standard, verdict: Verdict, surrogate_gradients: bool) -> I
     )
     if standard.is_self and traits.differentiable and is_left_out:
         yield "its gradients were not held to finite differences"
+    if standard.is_self and traits.narrowest:
+        yield f"it computes partly in {traits.narrowest}, and so did its copy"
+    if standard.is_self and traits.unused:
+        yield f"the output does not depend on {', '.join(traits.unused)} through autograd, so it never trains"
     if not traits.wide:
         yield "the reference has no float64 kernel, so it ran in its own dtype"
     if not standard.trains:
         yield "the reference draws random numbers in training, so the two were compared in eval"
     if traits.eval.random and not standard.is_self:
         yield "both draw random numbers, and were given the same seed"
+    if standard.is_self and traits.eval.random and not traits.eval.drops:
+        yield "it draws random numbers in eval too"
+    if standard.is_self and traits.eval_as is Mode.EVAL:
+        yield "eval computes something other than training does, so each mode was only held to itself"
     if traits.eval.coupled and standard.is_self:
         yield "in eval too, a row's output depends on the other rows"
     if reference.multiple > 1:

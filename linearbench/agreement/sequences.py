@@ -11,6 +11,7 @@ from linearbench.agreement.calls import backward, call, forward, leaf
 from linearbench.agreement.examiner import Examiner
 from linearbench.agreement.judging import Limited, Mismatch, Results
 from linearbench.agreement.probes import OUTPUT, Probe, Shape
+from linearbench.copies import detach_parameters
 from linearbench.subjects.layer import Layer
 from linearbench.subjects.state import differing
 
@@ -146,6 +147,7 @@ def _copied(exam: Examiner, layer: Layer, new: Probe) -> Layer:
             cause="it keeps a tensor of the graph, as nn.utils.weight_norm does, or a native object",
             cure="keep only detached tensors, and use nn.utils.parametrizations",
         ) from error
+    detach_parameters(twin.module)
     return _step(exam, twin, new)
 
 
@@ -167,7 +169,8 @@ def update(exam: Examiner, shape: Shape, how: str, training: bool, grad: bool) -
     probe = replace(
         probe, exact=probe.exact and (exam.dtype.itemsize > 2 or len(layer.trainable) == len(probe.filled))
     )
-    with blaming(f"the weights are stale after {how}"):
+    bound = ", or a lambda ties the copy to the original" * (UPDATES[how] is _copied)
+    with blaming(f"the weights are stale after {how}{bound}"):
         exam.verify(UPDATES[how](exam, layer, probe), probe, grad=grad, load=False)
 
 
@@ -196,16 +199,29 @@ def back_to_training(exam: Examiner, shape: Shape) -> None:
 
 def steady_in_eval(exam: Examiner, shape: Shape) -> None:
     layer, probe = started(exam, shape, False, grad=False)
-    before = layer.snapshot({name: probe.state[name] for name in layer.trainable if name in probe.state})
+    before = layer.snapshot(probe.state)
     call(layer, probe, grad=False)
     after = layer.snapshot(before)
-    for name in sorted(differing(before, after)):
-        if not torch.allclose(before[name], after[name], rtol=2**-12, atol=0):
+    moved = sorted(differing(before, after))
+    for name in moved:
+        if name in layer.trainable and not torch.allclose(before[name], after[name], rtol=2**-12, atol=0):
             raise Mismatch(
                 f"each call in eval changes {name}",
                 cause=f"the {name} is changed in place",
                 cure="compute a new tensor from it, and leave the parameter alone",
             )
+    if exam.traits.eval.remembers:
+        raise Limited(
+            f"each call in eval changes {', '.join(moved) or 'hidden state'}, and so the next output",
+            cause="a statistic or a power iteration is updated in every mode",
+            cure="update it only if self.training",
+        )
+    if exam.standard.is_self and exam.traits.differs_in_eval and not probe.copied:
+        raise Limited(
+            "it gives other values in eval than in training, with no noise or statistics to explain that",
+            cause="its two paths compute different things, so each was only held to itself",
+            cure="compare them term by term, unless you mean them to differ",
+        )
     if exam.traits.eval.drops:
         raise Limited(
             "it drops values at random in eval too",

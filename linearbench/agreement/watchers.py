@@ -29,12 +29,14 @@ class Census(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.names: set[str] = set()
+        self.dtypes: set[torch.dtype] = set()
         self.elements = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.names.add(operator_name(func))
         if isinstance(result, Tensor) and not func.is_view:
+            self.dtypes.add(result.dtype)
             is_solver = operator_name(func).lstrip("_").startswith("linalg") and "norm" not in operator_name(
                 func
             )
@@ -50,6 +52,22 @@ class Poison(TorchDispatchMode):
         if operator_name(func).removeprefix("new_").startswith("empty"):
             each_real(lambda tensor: tensor.fill_(torch.nan), result)
         return result
+
+
+class MeanDraws(TorchDispatchMode):
+    """Gives each of torch's usual random draws its mean, under which dropout changes nothing."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, result = operator_name(func), func(*args, **(kwargs or {}))
+        if name == "native_dropout":
+            return args[0].clone(), torch.ones_like(result[1])
+        means = {
+            "randn": lambda: 0,
+            "randn_like": lambda: 0,
+            "normal": lambda: (args[1:] or [0])[0] if changes_arguments(func) else args[0],
+            "bernoulli": lambda: args[1] if args[1:] else 0.5 if changes_arguments(func) else args[0],
+        }
+        return result.copy_(torch.as_tensor(means[name](), dtype=result.dtype)) if name in means else result
 
 
 class Float64(TorchDispatchMode):

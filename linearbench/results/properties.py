@@ -98,7 +98,7 @@ class Property(StrEnum):
     GRADIENT_FLOW = (
         "gradient flow",
         "its backward assumes that every operand trains",
-        "decide each gradient by its own entry of ctx.needs_input_grad",
+        "decide each gradient by ctx.needs_input_grad, and checkpoint with use_reentrant=False",
     )
     MODES = (
         "train and eval",
