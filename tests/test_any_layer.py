@@ -69,7 +69,10 @@ def test_another_form_of_a_function_agrees(name):
     assert assert_agrees(other, reference=reference, device="cpu", dtype="float32")[0].trials > 100
 
 
-@pytest.mark.parametrize("kind", [kinds.Masked, kinds.Scaled, kinds.AdderConv, kinds.Float32Only])
+@pytest.mark.parametrize(
+    "kind",
+    [kinds.Masked, kinds.Scaled, kinds.AdderConv, kinds.Float32Only, kinds.MergedLoRA, kinds.Normalised],
+)
 def test_a_layer_agrees_with_itself_as_the_reference(kind):
     options = kinds.MAPS if kind is kinds.AdderConv else {}
     assert verdict(kind, reference=kind, **options).outcome == "agrees"

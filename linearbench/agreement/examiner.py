@@ -18,6 +18,7 @@ from linearbench.subjects.layer import Layer
 from linearbench.subjects.state import differing, is_real, is_same
 
 Call = Callable[[Layer, Probe, bool], Results]
+_SMALL_INPUT = 4096
 _UNCHANGED = "leave it as it is: use the form without _, or clone it first"
 
 
@@ -119,7 +120,8 @@ class Examiner:
         for name in changed + sorted(differing(before, layer.snapshot(steady))):
             cause = f"the {name} is changed in place"
             raise Mismatch(f"the {name} is different after the call", cause=cause, cure=_UNCHANGED)
-        if not self.standard.is_self and how is call:
+        # torch updates statistics out of sight of the rounding noise, so long sums would have no bound.
+        if not self.standard.is_self and how is call and probe.x.numel() <= _SMALL_INPUT:
             moving = {name: value for name, value in seen.moved.items() if name in self.traits.moving}
             results |= {after_call(name): t for name, t in layer.snapshot(moving).items() if is_real(t)}
         self.judge(layer, seen, results)

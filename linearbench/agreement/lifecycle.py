@@ -120,6 +120,8 @@ def _cast_to_half(exam: Examiner, shape: Shape, cause: str) -> None:
 def round_trip(exam: Examiner, shape: Shape, used: bool) -> None:
     """Into a layer built with other random numbers, which may have been called since."""
     layer, probe = started(exam, shape)
+    if exam.traits.merges:  # saved unmerged, as its users must save it
+        layer.module.train()
     saved = deepcopy(layer.module.state_dict())
     seen = exam.as_it_stands(layer, probe)
     other = replace(exam.standard.build, seed=exam.seed)(shape.widths, exam.device, exam.dtype)
