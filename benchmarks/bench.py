@@ -62,8 +62,8 @@ class Bench:
         with self._attempt(case):
             if labels := self._roster.labels(case):
                 self._note(case, **labels)
-            if case.needs_grad and not self._roster.has_backward(case):
-                self._note(case, status="no_backward", detail="it gives no gradient")
+            if case.needs_grad and (reason := self._roster.why_no_backward(case)):
+                self._note(case, status="no_backward", detail=reason)
                 return
             if objection := self._forecast.objection(case, self._probe):
                 self._note(case, status=objection[0], detail=objection[1])

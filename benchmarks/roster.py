@@ -66,8 +66,14 @@ class Roster:
         labels = {"checked_against": SELF} if standard.is_self else {}
         return labels | ({} if standard.reference.has_one_weight else {"one_product": False})
 
-    def has_backward(self, case: Case) -> bool:
-        return self._lineup.standard(case).traits.differentiable
+    def why_no_backward(self, case: Case) -> str:
+        traits = self._lineup.standard(case).traits
+        if traits.train.coupled and case.rows == 1:
+            try:
+                self.steps(case._replace(mode="backward"))[0].prepare()
+            except ValueError:  # as BatchNorm raises
+                return "it cannot train on one row"
+        return "" if traits.differentiable else "it gives no gradient"
 
     def check(self, case: Case) -> tuple[float | None, str]:
         """The worst error over its bound, and a note. Raises `Mismatch` if the layer is wrong."""

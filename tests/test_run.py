@@ -211,21 +211,23 @@ def test_layers_with_any_state_are_timed_and_nothing_is_advised_in_their_place(c
     write("kinds.py", (ROOT / "tests/kinds.py").read_text())
     write("bugs.py", (ROOT / "tests/bugs.py").read_text())
     chosen = "kinds.py:MergedLoRA(r=2),kinds.py:MergedLoRA(r=3),kinds.py:DynamicInt8,kinds.py:Cosine"
-    chosen += ",bugs.py:DetachedNorm"
-    assert cli("run", *TINY, "--batch-sizes", "4", "--layer", chosen, "--out", "a").returncode == 1
+    chosen += ",kinds.py:Normalised,bugs.py:DetachedNorm"
+    assert cli("run", *TINY, "--batch-sizes", "1,4", "--layer", chosen, "--out", "a").returncode == 1
     found = rows("a")
     assert {
         key[0]: (found[key[0], 4, "forward"]["status"], row["status"])
         for key, row in found.items()
-        if key[2] == "backward"
+        if key[1:] == (4, "backward")
     } == {
         "linear": ("ok", "ok"),
         "MergedLoRA(r=2)": ("ok", "ok"),
         "MergedLoRA(r=3)": ("ok", "ok"),
         "DynamicInt8": ("ok", "no_backward"),
         "Cosine": ("wrong", "wrong"),
+        "Normalised": ("ok", "ok"),
         "DetachedNorm": ("ok", "wrong"),
     }
+    assert found["Normalised", 1, "backward"]["status"] == "no_backward"
     lora = found["MergedLoRA(r=2)", 4, "forward"]
     assert lora["ratio"] and (lora["checked_against"], lora["gflops"]) == ("self", "")
     assert int(lora["peak_bytes"]) == 4 * 6 * 4  # merged, so in eval
