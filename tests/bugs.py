@@ -78,7 +78,7 @@ def through(function, name, property, outcome):
     class One(nn.Linear):
         def forward(self, x):
             y = function(x, self.weight)
-            return y if self.bias is None or function == ReturnsAView.apply else y + self.bias
+            return y if self.bias is None else y + self.bias
 
     class Several(kinds.Gated):
         def forward(self, x):

@@ -23,7 +23,7 @@ def blocks(page, language):
 )
 def test_python_examples(page, monkeypatch):
     monkeypatch.chdir(ROOT)
-    exec("\n".join(blocks(page, "python")), {"__name__": "example"})
+    exec("\n".join(blocks(page, "python")), {"__name__": "__main__"})
 
 
 def test_commands_parse():
