@@ -2,7 +2,9 @@
 
 import re
 import shlex
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -23,7 +25,8 @@ def blocks(page, language):
 )
 def test_python_examples(page, monkeypatch):
     monkeypatch.chdir(ROOT)
-    exec("\n".join(blocks(page, "python")), {"__name__": "__main__"})
+    monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))
+    exec("\n".join(blocks(page, "python")), vars(module))
 
 
 def test_commands_parse():
