@@ -163,3 +163,7 @@ def test_notes_say_what_a_copy_cannot_judge():
 def test_a_trial_that_cannot_run_passes_nothing():
     with pytest.raises(ValueError, match="cannot be tried"):
         assert_agrees("linear", dtype="float64", only="autocast")
+
+
+def test_a_wrong_backward_fails_in_each_dtype_though_it_is_tried_once():
+    assert [v.outcome for v in Check.of(BUGS["DetachedNorm"].layer).verdicts(["cpu"])] == ["disagrees"] * 2

@@ -6,6 +6,7 @@ import pytest
 
 from linearbench.report.advice import advise
 from linearbench.results import record as records
+from linearbench.results import verdicts
 from linearbench.results.table import seconds, size
 
 ROOT = Path(__file__).parents[1]
@@ -87,3 +88,9 @@ def test_format_1_keeps_opening():
 def test_units():
     assert [seconds(v) for v in (1.5e-6, 0.0009996, 12.34)] == ["1.5 µs", "1 ms", "12.3 s"]
     assert [size(v) for v in (0, 4096, 2.42e9)] == ["0 B", "4.1 kB", "2.42 GB"]
+
+
+def test_verdicts_of_format_1_keep_opening():
+    found, layers = verdicts.load(ROOT / "tests/format_1/agreement.json")
+    assert [(v.layer, v.outcome) for v in found] == [("Tiled", "disagrees")] and layers[-1] == "Tiled"
+    assert found[0].findings[0].cause == "the last input feature is ignored" and found[0].error_by_width

@@ -81,8 +81,10 @@ class Check:
         chosen = [trial for trial in every if only in ("", trial.topic, trial.id)]
         if not chosen:
             raise UsageError(f"there is no trial or property called {only!r} for {layer.name}")
+        first = own if own in names and ours else names[0]
         places = list(itertools.product(machine.devices(devices), names))
-        first = own if own in names else names[0]
+        general = {trial.topic for trial in every} - {trial.topic for trial in every if not trial.once}
+        failures: list[Finding] = []  # of the trials that run once, which hold for every dtype
         for position, (device, dtype) in enumerate(places):
             verdict = Verdict(layer.name, self.standard.reference_name, device, dtype)
             # A layer written for one dtype on one device is limited, not wrong, unless more was asked of it.
@@ -94,6 +96,10 @@ class Check:
                 )
                 if not only:
                     self._observe(verdict)
+            if dtype == first:
+                failures = [finding for finding in verdict.having("fail") if finding.property in general]
+            elif not only:
+                verdict.findings += failures
             remarks.add(verdict, self.standard, self.surrogate_gradients, self.by_default, whole=not only)
             yield verdict
 

@@ -7,11 +7,14 @@ from matplotlib.lines import Line2D
 
 from linearbench.report import style
 from linearbench.report.plots import Plot
+from linearbench.results.case import SELF
 from linearbench.results.verdicts import Verdict
 
 
 def draw_errors(verdicts: Sequence[Verdict], order: Sequence[str], path: Path) -> list[Plot]:
-    verdicts = [verdict for verdict in verdicts if verdict.error_by_width]
+    # In float64 a layer equals its copy, which leaves nothing to draw.
+    verdicts = [v for v in verdicts if v.error_by_width and (v.reference, v.dtype) != (SELF, "float64")]
+    is_linear = all(verdict.reference == "linear" for verdict in verdicts)
     panels = list(dict.fromkeys((verdict.dtype, verdict.device) for verdict in verdicts))
     if not panels:
         return []
@@ -23,21 +26,16 @@ def draw_errors(verdicts: Sequence[Verdict], order: Sequence[str], path: Path) -
             axes = figure.add_subplot(
                 rows, columns, position + 1, title=", ".join(panel), xscale="log", yscale="log"
             )
-            for verdict in verdicts:
-                if (verdict.dtype, verdict.device) == panel:
-                    widths, errors, bounds = zip(*verdict.error_by_width, strict=True)
-                    # Zero has no place on a log axis.
-                    axes.plot(
-                        widths,
-                        [error or float("nan") for error in errors],
-                        **style.look(verdict.layer, order),
-                    )
-            axes.plot(widths, bounds, "--", color="#555555")
+            for verdict in (verdict for verdict in verdicts if (verdict.dtype, verdict.device) == panel):
+                widths, errors, bounds = zip(*verdict.error_by_width, strict=True)
+                look = style.look(verdict.layer, order)
+                axes.plot(widths, [error or float("nan") for error in errors], **look)  # a log axis has no 0
+                axes.plot(widths, bounds, "--", color="#555555" if is_linear else look["color"])
             axes.set_xlabel("in_features")
-            style.count_ticks(axes.xaxis, widths[1::2])
+            style.count_ticks(axes.xaxis, widths[1::2] or widths)
             style.log_ticks(axes.yaxis, lambda value: f"{value:.0e}".replace("e-0", "e-").replace("e+00", ""))
-        figure.supylabel("worst error / (|W| |x| + |b|)", fontsize=9)
-        figure.suptitle(f"{plot.title} (equal errors overlap, and zero is not drawn)", fontsize=10)
+        figure.supylabel("worst error / (|W| |x| + |b|)" if is_linear else "worst relative error", fontsize=9)
+        figure.suptitle(f"{plot.title}\n(equal errors overlap, and zero is not drawn)", fontsize=10)
         bound = Line2D([], [], color="#555555", linestyle="--", label="bound")
         style.legend(
             figure, [*style.handles(dict.fromkeys(verdict.layer for verdict in verdicts), order), bound]
