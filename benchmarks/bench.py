@@ -65,7 +65,7 @@ class Bench:
             if case.needs_grad and (reason := self._roster.why_no_backward(case)):
                 self._note(case, status="no_backward", detail=reason)
                 return
-            if objection := self._forecast.objection(case, self._probe):
+            if objection := self._forecast.objection(case, self._probe, self._roster.state_elements(case)):
                 self._note(case, status=objection[0], detail=objection[1])
                 return
             share, remark = self._check(case)

@@ -66,6 +66,9 @@ class Roster:
         labels = {"checked_against": SELF} if standard.is_self else {}
         return labels | ({} if standard.reference.has_one_weight else {"one_product": False})
 
+    def state_elements(self, case: Case) -> float:
+        return self._lineup.standard(case).elements(_shape(case)._replace(batch=0))
+
     def why_no_backward(self, case: Case) -> str:
         traits = self._lineup.standard(case).traits
         if traits.train.coupled and case.rows == 1:

@@ -226,3 +226,9 @@ def test_allocators_have_many_words_for_out_of_memory(text, answer):
     wrapped = ValueError("my layer failed")
     wrapped.__cause__ = RuntimeError(text)
     assert machine.is_out_of_memory(wrapped.__cause__) == machine.is_out_of_memory(wrapped) == answer
+
+
+def test_a_layer_with_much_state_is_skipped_before_its_check_fills_memory(monkeypatch):
+    monkeypatch.setattr(machine, "free_bytes", lambda device: 4e9)
+    assert Forecast(10).objection(case(1), None) is None
+    assert Forecast(10).objection(case(1), None, state=10**8)[0] == "skipped_memory"

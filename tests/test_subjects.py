@@ -91,6 +91,10 @@ NEEDY = """
     import torch
     def Ranked(in_features, out_features, rank):
         return torch.nn.Sequential(torch.nn.Linear(in_features, rank), torch.nn.Linear(rank, out_features))
+
+    class OnMaps(torch.nn.Linear):
+        def forward(self, x):
+            return torch.einsum("bixy,oi->boxy", x, self.weight) + self.bias[:, None, None]
 """
 
 
@@ -101,13 +105,14 @@ NEEDY = """
         ("my.py:Ranked(rank=2, rnak=3)", "unexpected keyword argument 'rnak'", "'my.py:Ranked(rank=2)'"),
         ("torch.nn:Conv2d(6, 8, 3)", "needs an input", "'torch.nn:Conv2d(6, 8, 3)' --input-shape 8,6,16,16"),
         ("torch.nn:Conv2d(kernel_size=1)", "cannot be called on input of shape", "--input-shape 8,64,16,16"),
+        ("my.py:OnMaps", "cannot be called on input of shape", "--input-shape 8,64,16,16"),
         ("torch.nn:Conv1d(kernel_size=3)", "cannot be called on input of shape", "--input-shape 8,64,16"),
     ],
 )
 def test_a_layer_that_cannot_be_built_or_called_gets_a_spec_that_works(write, spec, cause, works):
     write("my.py", NEEDY)
     with pytest.raises(UsageError) as error:
-        subject(spec)
+        assert_agrees(spec)
     message = str(error.value)
     assert cause in message and message.endswith(works) and "\n" not in message
     arguments = parser().parse_args(["check", *shlex.split(message.partition("This works: ")[2])])

@@ -28,7 +28,7 @@ from linearbench.report.agreement_text import explain
 from linearbench.results.case import ITEMSIZES
 from linearbench.results.properties import WHEN_RAISING, Property
 from linearbench.results.verdicts import Finding, Verdict
-from linearbench.subjects.discovery import Given, pair
+from linearbench.subjects.discovery import Given, called, pair
 from linearbench.subjects.inputs import Example
 
 Announce = Callable[[float, Verdict, str], None]  # before each trial: the share done, and its id
@@ -125,6 +125,7 @@ class Check:
                 if optional:
                     found[trial.topic] = replace(finding, outcome="limited")
                     break
+                called(self.standard.layer)  # raises if no call works at all
         if chosen and chosen[0].topic == Property.VALUES and Property.VALUES not in found:
             message = f"{verdict.reference} gives no answer in {verdict.dtype} on {verdict.device}: {reason}"
             if not optional:

@@ -26,10 +26,16 @@ class Forecast:
     def learn(self, case: Case, cost: Cost) -> None:
         self._seen[case._replace(batch=0)][case.batch] = cost
 
-    def objection(self, case: Case, probe: Callable[[Case], Cost]) -> tuple[str, str] | None:
-        """A status and what the case would need, or None if it can run. May `probe` smaller batches."""
+    def objection(
+        self, case: Case, probe: Callable[[Case], Cost], state: float = 0
+    ) -> tuple[str, str] | None:
+        """A status and what the case would need, or None if it can run. May `probe` smaller batches.
+
+        `state` is how many elements the check works on besides the rows, if that is more than one weight.
+        """
         free = 0.9 * machine.free_bytes(case.device)
-        elements = case.in_features * case.out_features + case.rows * (case.in_features + case.out_features)
+        rows = case.rows * (case.in_features + case.out_features)
+        elements = max(state, case.in_features * case.out_features) + rows
         if (base := _CHECK_BYTES * elements) > free:
             return "skipped_memory", f"needs about {size(base)} to check, and {size(free)} is free"
         seen = self._seen[case._replace(batch=0)]

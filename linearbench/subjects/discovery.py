@@ -45,6 +45,7 @@ def subject(
         raise UsageError(f"expected a SPEC, a class, a factory or a module, got a {type(layer).__name__}")
     maker = Maker(source, arguments, not (arguments.positional or isinstance(source, nn.Module)))
     blank = Subject(name or getattr(layer, "__name__", type(layer).__name__), maker, _WIDTHS[0])
+    blank = replace(blank, spec=layer if isinstance(layer, str) else None)
     if source in FORMULATIONS.values() and not example and not str(arguments):
         slots = {WEIGHT: Slot(WEIGHT), BIAS: Slot(BIAS)}
         return replace(blank, linear_slots=slots, slots=slots)
@@ -58,7 +59,7 @@ def subject(
                 raise _Refusal("is built as written, so it needs an input")
             return _with_any_widths(blank)
         except _FAILURES as error:
-            raise UsageError(_explain(layer, blank, example, error)) from error.__cause__ or error
+            raise UsageError(_explain(blank, example, error)) from error.__cause__ or error
 
 
 def pair(
@@ -78,14 +79,17 @@ def pair(
 
 
 def called(subject: Subject) -> Subject:
-    """With what only a call shows. A layer that is held to nn.Linear needs none of it."""
+    """With what only a call shows, or a `UsageError` if no call works.
+
+    A layer with one weight has not been called yet, since holding it to nn.Linear needs none of that.
+    """
     if subject.example or not subject.has_one_weight:
         return subject
     with random_state_kept(), warnings.catch_warnings(action="ignore"):
         try:
             return _with_constraints(subject)
         except _FAILURES as error:
-            raise UsageError(f"{subject.name} {_cause(error)}") from error
+            raise UsageError(_explain(subject, None, error)) from error
 
 
 def smaller_example(*subjects: Subject) -> Example | None:
@@ -115,13 +119,9 @@ def _with_any_widths(blank: Subject) -> Subject:
         found = blank
     if not found.has_one_weight:
         return _with_constraints(blank)
-    # A weight that is a conv kernel may mean a layer for feature maps. Any other fault is for the check.
-    if found.maker.make(found.widths).get_parameter(found.linear_slots[WEIGHT].name).dim() > 2:
-        try:
-            _with_constraints(found)
-        except _Refusal:
-            if suggestions.input_shape(found.maker, found.widths, runs):
-                raise
+    # A conv kernel may mean a layer for feature maps, which `run` must not try case by case.
+    if any(parameter.dim() > 2 for parameter in found.maker.make(found.widths).parameters()):
+        _with_constraints(found)
     return replace(
         found, multiple=next((m for m in _MULTIPLES if _builds(found.maker, _odd_multiples(m))), 1)
     )
@@ -232,7 +232,7 @@ def _cause(error: BaseException) -> str:
     return str(error) if isinstance(error, _Refusal) else f"cannot be built: {one_line(error)}"
 
 
-def _explain(layer: Given, blank: Subject, example: Example | None, error: BaseException) -> str:
+def _explain(blank: Subject, example: Example | None, error: BaseException) -> str:
     def works(maker: Maker) -> bool:
         with suppress(*_FAILURES):
             attempt = replace(blank, maker=maker)
@@ -246,5 +246,5 @@ def _explain(layer: Given, blank: Subject, example: Example | None, error: BaseE
     name = blank.name
     if blank.maker.takes_widths and not example and not isinstance(error, _Refusal):
         name += ", given in_features and out_features,"
-    advice = suggestions.advice(layer if isinstance(layer, str) else None, blank.maker, works, runs)
+    advice = suggestions.advice(blank.spec, blank.maker, works, runs)
     return f"{name} {_cause(error).rstrip('.')}. {advice}"

@@ -32,6 +32,7 @@ class Subject:
     first_output: bool = False
     has_rows: bool = True  # it maps rows of `in` features to as many rows of `out`
     on_channels: bool = False
+    spec: str | None = None  # as the user typed it
 
     @property
     def has_one_weight(self) -> bool:
