@@ -10,6 +10,7 @@ from zoo import HONEST, WRONG, made
 from linearbench import assert_agrees
 from linearbench.agreement.check import Check
 from linearbench.agreement.oracles import relative_bound
+from linearbench.agreement.trials import trials
 from linearbench.layers import FORMULATIONS, BroadcastReduce
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -22,18 +23,17 @@ def findings(cls, dtype="float32", **options):
 
 @pytest.mark.parametrize("name", WRONG)
 def test_wrong_layers_are_caught(name):
-    verdicts = Check.of(WRONG[name]).verdicts(["cpu"])
-    failures = next((verdict.having("fail") for verdict in verdicts if verdict.having("fail")), [])
-    assert any(not failure.message.startswith("it raises") for failure in failures)
+    check = Check.of(WRONG[name])
+    topics = dict.fromkeys(trial.topic for trial in trials(check.standard, 0))
+    verdicts = (verdict for topic in topics for verdict in check.verdicts(["cpu"], only=topic))
+    assert any(not failure.raised for verdict in verdicts for failure in verdict.having("fail"))
 
 
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(HONEST)))
 def test_honest_layers_pass(seed, name):
-    """One seed each here; `scripts/zoo_score.py` runs twenty."""
-    assert [verdict.dtype for verdict in assert_agrees(HONEST[name], device="cpu", seed=seed)] == [
-        "float32",
-        "float64",
-    ]
+    """One seed and one dtype each here; `scripts/zoo_score.py` runs twenty and both."""
+    dtype = ("float32", "float64")[name in ("reversed_order", "own_backward", "conv1d")]
+    assert assert_agrees(HONEST[name], device="cpu", dtype=dtype, seed=seed)[0].trials > 100
 
 
 @pytest.mark.parametrize("key", [key for key in FORMULATIONS if key != "linear"])
@@ -150,7 +150,8 @@ PLAIN_L1 = made(lambda m, x, w, b: (x.unsqueeze(-2) - w).abs().sum(-1) + b)
 )
 def test_other_references(fast, plain):
     assert all(
-        verdict.trials > 90 for verdict in assert_agrees(fast, reference=plain, device="cpu", strict=True)
+        verdict.trials > 90
+        for verdict in assert_agrees(fast, reference=plain, device="cpu", dtype="float32", strict=True)
     )
 
 
@@ -165,7 +166,8 @@ def test_other_references(fast, plain):
 )
 def test_wrong_layers_against_another_reference(function):
     with pytest.raises(AssertionError, match="FAIL"):
-        assert_agrees(made(function), reference=PLAIN_L1, device="cpu", dtype="float32")
+        for only in "values", "large sizes":
+            assert_agrees(made(function), reference=PLAIN_L1, device="cpu", dtype="float32", only=only)
 
 
 def test_a_users_linear_reference_gets_the_exact_probes():

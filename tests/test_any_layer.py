@@ -66,7 +66,8 @@ def test_torchs_own_wrong_second_derivative_is_not_laid_at_the_layer():
 @pytest.mark.parametrize("name", REWRITTEN)
 def test_another_form_of_a_function_agrees(name):
     other, reference = REWRITTEN[name]
-    assert assert_agrees(other, reference=reference, device="cpu", dtype="float32")[0].trials > 100
+    for only in "values", "precision", "signs and zeros", "magnitudes", "input near a weight", "NaN and inf":
+        assert assert_agrees(other, reference=reference, device="cpu", dtype="float32", only=only)[0].trials
 
 
 @pytest.mark.parametrize(

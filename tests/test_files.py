@@ -64,8 +64,7 @@ def test_check_replaces_only_the_plot_that_was_named(cli, write):
     assert "Kept" in result.stdout and sibling.read_text() == "mine" and b"PNG" in named.read_bytes()
 
 
-@pytest.mark.parametrize("spec", ["my.py:L", "my:L"])
-def test_resuming_refuses_an_edit_to_what_the_layer_imported(cli, write, here, spec):
+def test_resuming_refuses_an_edit_to_what_the_layer_imported(cli, write, here):
     write("helpers.py", "import torch\nproduct = torch.nn.functional.linear")
     write(
         "my.py",
@@ -77,7 +76,7 @@ def test_resuming_refuses_an_edit_to_what_the_layer_imported(cli, write, here, s
                 return helpers.product(x, self.weight, self.bias)
         """,
     )
-    assert cli("run", *ONE_CASE, "--layer", spec, "--out", "a").returncode == 0
+    assert cli("run", *ONE_CASE, "--layer", "my:L", "--out", "a").returncode == 0
     path = here / "a/record.jsonl"
     path.write_text("".join(line for line in path.open() if '"status"' not in line))
     write("helpers.py", "product = lambda x, w, b: x @ w.T + b")

@@ -122,7 +122,8 @@ def test_an_interrupted_run_opens_and_resumes(cli, here, how):
             resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
 
     arguments = ["run", "--shape", "12x6", "--device", "cpu", "--layer", "conv_1x1", "--budget", "0.04"]
-    arguments += ["--modes", "forward", "--dtype", "float32,float64,bfloat16", "--out", "a"]
+    dtypes = "float32,float64,bfloat16" if how == "full disk" else "float32"  # enough to fill the disk
+    arguments += ["--modes", "forward", "--dtype", dtypes, "--out", "a"]
     with subprocess.Popen(
         [sys.executable, "-m", "linearbench", *arguments],
         stderr=subprocess.PIPE,
