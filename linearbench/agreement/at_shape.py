@@ -21,13 +21,10 @@ class ShapeCheck:
     def __init__(self, exam: Examiner, shape: Shape, grad: bool):
         self._exam, self._shape, self._grad = exam, shape, grad
         self._probes = [exam.normal(shape)]
-        if exam.is_linear:
-            self._probes.insert(0, exam.sharp(shape))
-            if exam.dtype.itemsize > 2:
-                # In a wide layer the integers are too small, and the bound too wide, to show TF32.
-                self._probes.append(exam.draw(Probes.significand, shape, "weight", False))
-        elif exam.filled and exam.standard.takes_integers:
-            self._probes.insert(0, exam.filled.integers(shape))
+        self._probes[:0] = [exam.sharp(shape)] if exam.is_linear else exam.integers(shape)
+        if exam.is_linear and exam.dtype.itemsize > 2:
+            # In a wide layer the integers are too small, and the bound too wide, to show TF32.
+            self._probes.append(exam.draw(Probes.significand, shape, "weight", False))
         self._expect = cache(exam.standard.oracle.expect)
 
     def run(self, layer: Layer) -> tuple[float | None, str]:

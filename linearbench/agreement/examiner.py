@@ -55,6 +55,10 @@ class Examiner:
         """The dense probe that leaves an error the least room to hide in."""
         return self.filled.normal(shape) if self.filled else self.draw(Probes.integers, shape)
 
+    def integers(self, shape: Shape) -> list[Probe]:
+        """For another reference, if it keeps them whole: in a long sum, only they show one lost term."""
+        return [self.filled.integers(shape)] if self.filled and self.standard.takes_integers else []
+
     def draw(self, kind: Callable[..., Probe], shape: Shape, *arguments: object) -> Probe:
         """One of the linear probes, with its rows laid out as the layer's input."""
         example = self.subject.example

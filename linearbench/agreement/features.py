@@ -72,10 +72,7 @@ def output_changed(exam: Examiner, shape: Shape, leading: bool) -> None:
     layer, probe = started(exam, shape)
     if leading:
         probe = replace(probe, x=probe.x[None], grad=probe.grad[None])
-        try:
-            exam.verify(layer, probe, load=False)
-        except Exception as error:
-            raise NoReference("another trial reports this") from error
+        _require_right(exam, layer, probe, load=False)
     with blaming("it keeps its output, or a view of it, where autograd cannot see a change"):
         exam.verify(layer, probe, load=False, how=doubling)
         with torch.no_grad():
@@ -121,10 +118,7 @@ def compiled(exam: Examiner, shape: Shape, leading: bool) -> None:
     if leading:
         x, grad = (torch.stack([t, t.roll(1, 0)]) for t in (probe.x, probe.grad))
         probe = replace(probe, x=x, grad=grad, exact=False)
-        try:
-            exam.verify(layer, probe)
-        except Exception as error:
-            raise NoReference("another trial reports this") from error
+        _require_right(exam, layer, probe, load=True)
     if exam.traits.habits(training).random:
         probe = replace(probe, judged=())  # a compiled graph may draw in another order
     traced = torch.compile(_own_copy(_with_shape), backend="aot_eager", dynamic=False)
@@ -145,6 +139,14 @@ def compiled(exam: Examiner, shape: Shape, leading: bool) -> None:
             exam.verify(layer, probe, how=compiling)
         except Exception as error:
             raise getattr(error, "inner_exception", error) from None  # the outer one only names the back end
+
+
+def _require_right(exam: Examiner, layer: Layer, probe: Probe, load: bool) -> None:
+    """A feature is not blamed for an input that the layer gets wrong without it."""
+    try:
+        exam.verify(layer, probe, load=load)
+    except Exception as error:
+        raise NoReference("another trial reports this") from error
 
 
 @contextmanager

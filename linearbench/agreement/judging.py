@@ -47,28 +47,26 @@ class Evidence:
     wrong: Tensor  # a mask
 
 
-class Mismatch(Exception):
-    """A silently wrong result."""
-
-    def __init__(self, message: str, evidence: Evidence | None = None, cause: str = "", cure: str = ""):
-        super().__init__(message)
-        self.evidence, self.cause, self.cure = evidence, cause, cure
-
-
-class Limited(Exception):
-    """The layer takes less, or more, than it should, but gives no wrong value."""
-
+class _Fault(Exception):
     def __init__(self, message: str, cause: str = "", cure: str = ""):
         super().__init__(message)
         self.cause, self.cure = cause, cure
 
 
-class Inexact(Exception):
-    """A wrong result that is torch's fault, not the layer's."""
+class Mismatch(_Fault):
+    """A silently wrong result."""
 
-    def __init__(self, message: str, cause: str, cure: str):
-        super().__init__(message)
-        self.cause, self.cure = cause, cure
+    def __init__(self, message: str, evidence: Evidence | None = None, cause: str = "", cure: str = ""):
+        super().__init__(message, cause, cure)
+        self.evidence = evidence
+
+
+class Limited(_Fault):
+    """The layer takes less, or more, than it should, but gives no wrong value."""
+
+
+class Inexact(_Fault):
+    """A wrong result that is torch's fault, not the layer's."""
 
 
 class NoReference(Exception):

@@ -9,14 +9,9 @@ from torch import Tensor
 from linearbench.agreement.calls import call
 from linearbench.agreement.examiner import Examiner
 from linearbench.agreement.judging import Limited, Mismatch, NoReference
-from linearbench.agreement.probes import OUTPUT, Probe, Probes, Shape
+from linearbench.agreement.probes import OUTPUT, Probes, Shape
 
 _SINGLES = ("weight", "x", "grad", "bias")
-
-
-def _integers(exam: Examiner, shape: Shape) -> list[Probe]:
-    """For another reference, if it keeps them whole: in a long sum, only they show one lost term."""
-    return [exam.filled.integers(shape)] if exam.filled and exam.standard.takes_integers else []
 
 
 def plain(exam: Examiner, shape: Shape) -> None:
@@ -24,16 +19,16 @@ def plain(exam: Examiner, shape: Shape) -> None:
     exam.whole_bound = not (exam.standard.is_self and exam.dtype == torch.float64)  # where the error is 0
     exam.everywhere(shape, exam.sharp(shape))
     exam.whole_bound = False
-    exam.fresh(shape, *([exam.normal(shape)] if exam.is_linear else _integers(exam, shape)))
+    exam.fresh(shape, *([exam.normal(shape)] if exam.is_linear else exam.integers(shape)))
 
 
 def usual(exam: Examiner, shape: Shape, thorough: bool = True) -> None:
     exam.everywhere(shape, exam.sharp(shape), thorough=thorough)
-    exam.fresh(shape, *([exam.normal(shape)] if exam.is_linear else _integers(exam, shape)))
+    exam.fresh(shape, *([exam.normal(shape)] if exam.is_linear else exam.integers(shape)))
 
 
 def large(exam: Examiner, shape: Shape, grad: bool = True, widest: bool = False) -> None:
-    for probe in _integers(exam, shape) or [exam.sharp(shape)]:
+    for probe in exam.integers(shape) or [exam.sharp(shape)]:
         exam.everywhere(shape, probe, grad, thorough=False)
     if grad and exam.standard.takes_integers:
         exam.fresh(shape, exam.normal(shape))
