@@ -9,18 +9,17 @@ from typing import Any, cast
 
 import pytest
 
-from linearbench.benchmarks import export
-from linearbench.benchmarks.bench import Bench
-from linearbench.benchmarks.job import Activity, Job
-from linearbench.benchmarks.roster import Roster
 from linearbench.errors import DiskError, UsageError
 from linearbench.measure import machine, options, values
 from linearbench.report.summary import summary
-from linearbench.results import statistics, table
+from linearbench.results import export, statistics, table
 from linearbench.results.case import Case
 from linearbench.results.folder import claimed
 from linearbench.results.ownership import drafts
 from linearbench.results.record import FAILED, SKIPPED, Row
+from linearbench.running.bench import Bench
+from linearbench.running.job import Activity, Job
+from linearbench.running.roster import Roster
 
 
 @dataclass(eq=False)  # pytest hashes its plugins

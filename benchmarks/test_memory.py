@@ -1,8 +1,8 @@
 """Peak and saved bytes for each case, in a pass of their own: the meter slows a call down."""
 
-from linearbench.benchmarks.bench import Bench
 from linearbench.benchmarks.plugin import require_figures
 from linearbench.results.case import Case
+from linearbench.running.bench import Bench
 
 
 def test_memory(bench: Bench, case: Case) -> None:

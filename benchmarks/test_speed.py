@@ -2,9 +2,9 @@
 
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from linearbench.benchmarks.bench import Bench
 from linearbench.benchmarks.plugin import require_figures
 from linearbench.results.case import Case
+from linearbench.running.bench import Bench
 
 
 def test_speed(benchmark: BenchmarkFixture, bench: Bench, case: Case) -> None:

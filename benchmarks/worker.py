@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from linearbench.benchmarks.job import Activity, Job
 from linearbench.benchmarks.plugin import Run
-from linearbench.benchmarks.roster import Roster
+from linearbench.running.job import Activity, Job
+from linearbench.running.roster import Roster
 
 
 def work(send: Callable[[Activity | str], None], job: Job) -> None:

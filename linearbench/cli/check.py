@@ -4,8 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from linearbench import isolation
-from linearbench.cli.progress import progress
 from linearbench.errors import UsageError
 from linearbench.measure.options import Options, given
 from linearbench.report import agreement_text
@@ -13,6 +11,8 @@ from linearbench.report.text import plain_table
 from linearbench.results.case import SELF
 from linearbench.results.ownership import is_foreign, scratch
 from linearbench.results.verdicts import Finding, Verdict, dump
+from linearbench.running import isolation
+from linearbench.running.progress import progress
 from linearbench.subjects import specs
 
 

@@ -1,9 +1,6 @@
 import sys
 from argparse import Namespace
 
-from linearbench.benchmarks.job import OUTPUTS, Job
-from linearbench.benchmarks.supervisor import supervise
-from linearbench.cli.progress import progress
 from linearbench.cli.report import publish
 from linearbench.errors import DiskError
 from linearbench.measure.options import Options, given
@@ -11,6 +8,9 @@ from linearbench.report.summary import summary
 from linearbench.results import record as records
 from linearbench.results.folder import claimed
 from linearbench.results.ownership import require_ours
+from linearbench.running.job import OUTPUTS, Job
+from linearbench.running.progress import progress
+from linearbench.running.supervisor import supervise
 
 
 def main(arguments: Namespace) -> int:

@@ -2,13 +2,13 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from linearbench import isolation
-from linearbench.cli.progress import Progress, progress
 from linearbench.errors import UsageError
 from linearbench.report.text import plain_table
 from linearbench.results.curves import FILE_NAMES, Curve, write_curves
 from linearbench.results.folder import claimed, make_room
 from linearbench.results.table import seconds, size
+from linearbench.running import isolation
+from linearbench.running.progress import Progress, progress
 
 _DEFAULT_FOLDER = Path("results/training")
 

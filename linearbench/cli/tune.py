@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from linearbench.cli.progress import progress
 from linearbench.errors import one_line
 from linearbench.measure import machine
 from linearbench.report.text import counted, plain_table
 from linearbench.results.folder import claimed, make_room
 from linearbench.results.statistics import Ratio
 from linearbench.results.table import factor, seconds
+from linearbench.running.progress import progress
 from linearbench.subjects import specs
 from linearbench.tuning.confirmation import Confirmation, compiled_ratio
 from linearbench.tuning.models import example_input, load_model

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 
 from linearbench.agreement.judging import Mismatch
-from linearbench.benchmarks.job import Activity, Job
-from linearbench.benchmarks.roster import Roster
 from linearbench.errors import DiskError, one_line
 from linearbench.measure import allocator, machine, memory
 from linearbench.measure.ceiling import ceiling
@@ -21,6 +19,8 @@ from linearbench.results import statistics
 from linearbench.results.case import Case
 from linearbench.results.record import FAILED, SKIPPED, Row, ceiling_key
 from linearbench.results.table import size
+from linearbench.running.job import Activity, Job
+from linearbench.running.roster import Roster
 from linearbench.subjects.sources import SourceChanged
 
 

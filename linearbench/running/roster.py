@@ -16,13 +16,13 @@ from linearbench.agreement.probes import Probe, Shape
 from linearbench.agreement.remarks import NOT_LINEAR
 from linearbench.agreement.standard import Standard
 from linearbench.agreement.trials import trials
-from linearbench.benchmarks.job import Activity, Job
-from linearbench.benchmarks.lineup import Lineup
 from linearbench.layers import FORMULATIONS
 from linearbench.measure import machine
 from linearbench.measure.steps import Step, layer_step, share_weights
 from linearbench.results.case import SELF, Case
 from linearbench.results.properties import Property
+from linearbench.running.job import Activity, Job
+from linearbench.running.lineup import Lineup
 from linearbench.subjects.layer import Layer
 from linearbench.subjects.loading import source_digest
 from linearbench.subjects.sources import Sources

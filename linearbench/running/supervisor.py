@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from linearbench import isolation
-from linearbench.benchmarks.job import Activity, Casualty, Job
 from linearbench.errors import UsageError
+from linearbench.running import isolation
+from linearbench.running.job import Activity, Casualty, Job
 
 
 def supervise(job: Job, timeout: float) -> Iterator[Activity | str]:
