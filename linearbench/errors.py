@@ -5,6 +5,10 @@ class UsageError(ValueError):
     """The call or an input file is wrong. The message is one line that names the cause."""
 
 
+class WrongType(UsageError, TypeError):
+    """An argument from Python is of a kind that it cannot be."""
+
+
 class DiskError(UsageError):
     """A disk is full or gone. It is no layer's fault, so it ends the run."""
 

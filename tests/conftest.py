@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from linearbench.cli import main
 from linearbench.results import record as records
 from linearbench.results.case import Case
+from linearbench.subjects.homes import callers_imports_kept
 
 settings.register_profile(
     "seeded",
@@ -38,8 +39,10 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def apart():
     torch.manual_seed(0)
+    with callers_imports_kept():
+        yield
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """Layers as people write them."""
 
 import copy
+import importlib
 import shlex
+import sys
 
 import kinds
 import pytest
@@ -11,8 +13,10 @@ from torch import nn
 from linearbench import assert_agrees
 from linearbench.cli.arguments import parser
 from linearbench.errors import UsageError
+from linearbench.measure.steps import layer_step
 from linearbench.subjects import specs
 from linearbench.subjects.discovery import subject
+from linearbench.subjects.homes import callers_imports_kept
 from linearbench.subjects.layer import Slot
 from linearbench.subjects.matching import matched
 
@@ -186,11 +190,56 @@ def test_the_users_own_module_and_random_state_are_left_alone(wrap):
     assert mine.merged and not mine.training and mine.a.grad is None
 
 
-def test_namesakes_get_their_own_neighbours(write):
-    for name in "old", "new":
-        write(f"{name}/helpers.py", f"AGE = {name!r}")
-        write(f"{name}/layers.py", "import torch, helpers\nclass L(torch.nn.Linear): age = helpers.AGE")
-    assert [subject(f"{name}/layers.py:L").maker.source.age for name in ("old", "new")] == ["old", "new"]
+LAYER = """
+    import torch
+    {at_the_top}
+    class L(torch.nn.Linear):
+        def forward(self, x):
+            {in_a_call}
+            return super().forward(x) * 0 + AGE
+"""
+UP = "import sys, pathlib; sys.path.insert(0, str(pathlib.Path(__file__).parents[1]))"
+
+
+@pytest.mark.parametrize(
+    ("file", "helper", "imports", "package"),
+    [
+        ("layers.py", "helpers.py", "from helpers import AGE", None),
+        ("pkg/fc.py", "pkg/helpers.py", "from .helpers import AGE", "pkg"),
+        ("src/pkg/fc.py", "src/pkg/ops.py", "from pkg.ops import AGE", "src/pkg"),
+        ("models/fc.py", "utils/ops.py", "from utils.ops import AGE", None),
+        ("models/fc.py", "lib/ops.py", f"{UP}; from lib.ops import AGE", None),
+    ],
+)
+@pytest.mark.parametrize("lazily", [False, True])
+def test_two_checkouts_keep_their_own_modules(write, monkeypatch, file, helper, imports, package, lazily):
+    for age, folder in enumerate(("old", "new")):
+        write(f"{folder}/{helper}", f"AGE = {age}")
+        write(f"{folder}/{package or 'docs'}/__init__.py", "")
+        write(f"{folder}/{file}", LAYER.format(at_the_top=imports * (not lazily), in_a_call=imports * lazily))
+    monkeypatch.chdir("new" if UP not in imports else ".")
+    path, found = list(sys.path), []
+    with callers_imports_kept():
+        names = (f"{'..' if UP not in imports else '.'}/{folder}/{file}:L" for folder in ("new", "old"))
+        layers = [subject(name).build(2, 1, True, "cpu", torch.float32) for name in names]
+        for layer in layers * 2:
+            step = layer_step(layer, torch.ones(1, 2), torch.ones(1, 1), "forward")
+            found.append(step.run(step.prepare()).item())
+    assert found == [1, 0, 1, 0] and sys.path == path
+
+
+def test_an_edited_neighbour_is_read_again_and_the_callers_namesake_stays(write, monkeypatch):
+    monkeypatch.syspath_prepend(write("mine/my_helpers.py", "AGE = 'mine'").parent)
+    mine = importlib.import_module("my_helpers")
+    write("a/fc.py", "import torch, my_helpers\nclass L(torch.nn.Linear): age = my_helpers.AGE")
+    for age in 1, 22:
+        write("a/my_helpers.py", f"AGE = {age}")
+        with callers_imports_kept():
+            assert subject("a/fc.py:L").maker.source.age == age
+        assert sys.modules["my_helpers"] is mine
+
+
+def test_namesakes_are_told_apart():
     assert list(specs.names(["old/layers.py:L", "new/layers.py:L", "a.py:M"]).values()) == [
         "old.layers.L",
         "new.layers.L",

@@ -25,6 +25,7 @@ def leaf(x: Tensor, grad: bool = True) -> Tensor:
 
 
 def forward(layer: Layer, probe: Probe, x: Tensor) -> Tensor:
+    layer.enter()
     if probe.seed is not None:
         reseed(probe.seed, layer.module)
     return layer(x)

@@ -1,7 +1,7 @@
 """One call of a module in one mode, split into the part that is timed and the part that is not."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -35,9 +35,14 @@ def layer_step(layer: Layer, x: Tensor, grad: Tensor, mode: str, input_grad: boo
     """With the gradients of the input and of every trainable parameter, unless the mode is "forward"."""
     x = x.detach().requires_grad_(mode != "forward" and input_grad and x.is_floating_point())
     wrt = [tensor for tensor in (x, *layer.module.parameters()) if tensor.requires_grad]
-    return step(
-        partial(layer if layer.first_output or layer.on_channels else layer.module, x), wrt, grad, mode
-    )
+    call = layer if layer.first_output or layer.on_channels else layer.module
+    plain = step(partial(call, x), wrt, grad, mode)
+
+    def prepare() -> Any:
+        layer.enter()
+        return plain.prepare()
+
+    return replace(plain, prepare=prepare)
 
 
 def share_weights(state: State, *layers: Layer) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from linearbench.copies import private_copy
+from linearbench.subjects.homes import Home
 from linearbench.subjects.specs import Arguments
 from linearbench.subjects.state import is_plain, named_state
 
@@ -30,6 +31,7 @@ class Maker:
     source: Callable[..., Any]  # a class, a factory, or a built module to copy
     arguments: Arguments
     takes_widths: bool
+    home: Home | None = None
     _shares_tensors: bool | None = field(default=None, init=False)
 
     @cached_property
@@ -91,6 +93,8 @@ class Maker:
 
     def make(self, widths: tuple[int, int], **offered: Any) -> nn.Module:
         """An `offered` option is left out if it is None, or if the source does not take it."""
+        if self.home:
+            self.home.enter()
         if isinstance(self.source, nn.Module):
             return private_copy(self.source)
         module = self._call(widths, offered)

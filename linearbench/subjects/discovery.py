@@ -16,14 +16,15 @@ from linearbench.layers import FORMULATIONS
 from linearbench.results.case import SELF
 from linearbench.subjects import specs, suggestions
 from linearbench.subjects.construction import Maker
+from linearbench.subjects.homes import CALLER
 from linearbench.subjects.inputs import Example
 from linearbench.subjects.layer import BIAS, WEIGHT, Slot, first_tensor
 from linearbench.subjects.linear_form import with_linear_slots
-from linearbench.subjects.loading import load
+from linearbench.subjects.loading import home, load
 from linearbench.subjects.state import is_real
 from linearbench.subjects.subject import Subject
 
-Given = str | Callable[..., Any]
+Given = specs.Spec | Callable[..., Any]
 
 # Never square, so that out x in shows from in x out. The later ones are for layers that need whole tiles.
 _WIDTHS = ((36, 20), (256, 128), (576, 1024), (768, 256))
@@ -37,15 +38,14 @@ def subject(
     layer: Given, name: str | None = None, example: Example | None = None, out_features: int | None = None
 ) -> Subject:
     """With an `example`, a layer that takes widths gets its width, and `out_features` or twice as many."""
-    if isinstance(layer, str):
-        source, arguments, name = load(layer), specs.arguments(layer), name or specs.names([layer])[layer]
-    elif callable(layer):
-        source, arguments = layer, specs.Arguments((), {})
+    name = name or specs.names([layer := specs.of(layer)])[layer]
+    given = layer.source if isinstance(layer, specs.Named) else layer
+    if isinstance(given, str):
+        source, arguments, own_home = load(given), specs.arguments(given), home(given)
     else:
-        raise UsageError(f"expected a SPEC, a class, a factory or a module, got a {type(layer).__name__}")
-    maker = Maker(source, arguments, not (arguments.positional or isinstance(source, nn.Module)))
-    blank = Subject(name or getattr(layer, "__name__", type(layer).__name__), maker, _WIDTHS[0])
-    blank = replace(blank, spec=layer if isinstance(layer, str) else None)
+        source, arguments, own_home = given, specs.Arguments((), {}), CALLER
+    maker = Maker(source, arguments, not (arguments.positional or isinstance(source, nn.Module)), own_home)
+    blank = Subject(name, maker, _WIDTHS[0], spec=given if isinstance(given, str) else None)
     if source in FORMULATIONS.values() and not example and not str(arguments):
         slots = {WEIGHT: Slot(WEIGHT), BIAS: Slot(BIAS)}
         return replace(blank, linear_slots=slots, slots=slots)
@@ -69,7 +69,7 @@ def pair(
     own = subject(layer, names[0], example)
     if reference is None or reference == SELF:
         return own, reference
-    if reference in FORMULATIONS:
+    if isinstance(reference, str) and reference in FORMULATIONS:
         other = subject(reference, names[1])
         return own, other.on(own.example, own.widths) if own.example else other
     other = subject(reference, names[1], example, own.widths[1])
@@ -177,7 +177,7 @@ def _with_input(blank: Subject, example: Example, out_features: int | None) -> S
     maker = found.maker
     if maker.takes_widths:  # from now on it is built with these, whatever widths its output shows
         arguments = maker.with_widths(found.widths)
-        maker = Maker(maker.source, arguments, takes_widths=False)
+        maker = replace(maker, arguments=arguments, takes_widths=False)
     found = replace(
         found,
         maker=maker,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from linearbench.subjects.homes import Home
 from linearbench.subjects.state import State, named_state
 
 WEIGHT, BIAS = "weight", "bias"  # a one-weight layer's, as nn.Linear holds them
@@ -33,6 +34,12 @@ class Layer:
     slots: Mapping[str, Slot]
     first_output: bool = False  # it returns several things, and the first tensor counts
     on_channels: bool = False  # it takes rows and is given a feature map, so the channels are moved last
+    home: Home | None = None
+
+    def enter(self) -> None:
+        """Before a call, in which the layer may import its neighbours."""
+        if self.home:
+            self.home.enter()
 
     def __call__(self, x: Tensor) -> Any:
         if self.on_channels:

@@ -13,6 +13,7 @@ from typing import Any
 from linearbench.errors import UsageError, one_line
 from linearbench.layers import FORMULATIONS
 from linearbench.subjects import specs
+from linearbench.subjects.homes import Home, home_of, package_root
 from linearbench.subjects.sources import digest
 
 
@@ -25,7 +26,7 @@ def load(spec: str) -> Callable[..., Any]:
         raise UsageError(
             f"unknown layer {spec!r}: give one of {keys}, or file.py:Name, or package.module:Name"
         )
-    module = _import(source)
+    module = _import(source, home(spec))
     try:
         found: Any = reduce(getattr, attribute.split("."), module)
     except AttributeError:
@@ -40,23 +41,30 @@ def load(spec: str) -> Callable[..., Any]:
     return found
 
 
-def source_digest(spec: str) -> str | None:
+def source_digest(spec: specs.Spec) -> str | None:
     """Tells whether a user's file has changed between the two halves of a resumed run."""
-    source, _ = specs.split(spec)
+    source = specs.split(spec)[0] if isinstance(spec, str) else ""
     path = Path(source).expanduser()
     return digest(path.read_bytes()) if specs.is_file(source) and path.is_file() else None
 
 
-def _import(source: str) -> ModuleType:
+def home(spec: str) -> Home | None:
+    """None for one of our own layers, which run anywhere."""
+    source, _ = specs.split(spec)
+    if specs.is_file(source):
+        return home_of(Path(source).expanduser().resolve())
+    return home_of(None) if source and not source.startswith("linearbench.") else None
+
+
+def _import(source: str, own: Home | None) -> ModuleType:
     path = Path(source).expanduser().resolve()
     if specs.is_file(source) and not path.is_file():
         raise UsageError(f"there is no file {source}")
+    if own:
+        own.enter()
     arguments, sys.argv = sys.argv, sys.argv[:1]  # a script may parse them as it loads
     try:
-        if specs.is_file(source):
-            return _import_file(path)
-        _search(Path.cwd())
-        return importlib.import_module(source)
+        return _import_file(path) if specs.is_file(source) else importlib.import_module(source)
     except (Exception, SystemExit) as error:
         raise UsageError(f"cannot import {source}: {one_line(error)}") from error
     finally:
@@ -65,18 +73,13 @@ def _import(source: str) -> ModuleType:
 
 def _import_file(path: Path) -> ModuleType:
     """Under a name of its own, so that it can be called `layers.py`, or the same as another file."""
-    root = path.parent
-    while (root / "__init__.py").is_file() and root.name.isidentifier():
-        root = root.parent
-    _search(Path.cwd(), root, path.parent)
-    package = ".".join(path.parent.relative_to(root).parts)
+    package = ".".join(path.parent.relative_to(package_root(path)).parts)
     name = f"{package}._{digest(bytes(path) + path.read_bytes())}".lstrip(".")
     if name in sys.modules:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    _forget_namesakes(path.parent)
     try:
         # Not the loader's cached bytecode, which misses an edit made within the same second.
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
@@ -84,26 +87,3 @@ def _import_file(path: Path) -> ModuleType:
         del sys.modules[name]
         raise
     return module
-
-
-_searched: list[Path] = []
-
-
-def _search(*folders: Path) -> None:
-    """The folders stay on the path, since a layer may import its neighbours when it is called."""
-    for folder in folders:
-        if folder in _searched and str(folder) in sys.path:
-            sys.path.remove(str(folder))
-        if str(folder) not in sys.path:
-            sys.path.insert(0, str(folder))
-            _searched.append(folder)
-
-
-def _forget_namesakes(folder: Path) -> None:
-    """old/my.py and new/my.py must each get their own `helpers.py`."""
-    for neighbour in folder.iterdir():
-        loaded = getattr(sys.modules.get(neighbour.stem), "__file__", None)
-        home = loaded and Path(loaded.removesuffix("__init__.py")).parent
-        if home and home != folder and home in _searched:
-            for name in [name for name in sys.modules if name.partition(".")[0] == neighbour.stem]:
-                del sys.modules[name]

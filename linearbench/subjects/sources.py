@@ -7,7 +7,7 @@ from pathlib import Path
 from linearbench.errors import UsageError
 
 # Their versions are part of the environment, and torch imports them by the thousand.
-_VERSIONED = {"linearbench", "llvmlite", "mpmath", "numpy", "sympy", "torch", "triton"}
+VERSIONED = {"linearbench", "llvmlite", "mpmath", "numpy", "sympy", "torch", "triton"}
 
 
 class Sources:
@@ -27,12 +27,7 @@ class Sources:
                 continue
             self._seen[id(module)], package = module, name.partition(".")[0]
             file = getattr(module, "__dict__", {}).get("__file__")
-            if (
-                file
-                and package not in _VERSIONED
-                and not _is_standard(package, file)
-                and Path(file).is_file()
-            ):
+            if file and package not in VERSIONED and not _is_standard(package, file) and Path(file).is_file():
                 self._files[f"{digest(name.encode())}:{digest(Path(file).read_bytes())}"] = Path(file).name
 
     def additions(self, recorded: set[str]) -> list[str]:

@@ -7,11 +7,13 @@ import ast
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from linearbench.errors import UsageError
+from linearbench.errors import UsageError, WrongType
 from linearbench.privacy import shareable_path, without_folders
 
 
@@ -22,6 +24,35 @@ class Arguments(NamedTuple):
     def __str__(self) -> str:
         words = [*map(repr, self.positional), *(f"{key}={value!r}" for key, value in self.keywords.items())]
         return f"({', '.join(words)})" if words else ""
+
+
+@dataclass(frozen=True, eq=False)
+class Named:
+    """A layer whose label is not read from a SPEC: a Python object, or one of two versions."""
+
+    source: str | Callable[..., Any]
+    name: str
+
+
+Spec = str | Named
+
+
+def of(layer: object) -> Spec:
+    """From a SPEC, a class, a factory or a module."""
+    if isinstance(layer, str | Named):
+        return layer
+    if not callable(layer):
+        raise WrongType(f"expected a SPEC, a class, a factory or a module, got a {type(layer).__name__}")
+    if isinstance(layer, partial):
+        literals = {
+            key: value for key, value in layer.keywords.items() if isinstance(value, int | float | str)
+        }
+        return Named(layer, _own_name(layer.func) + without_folders(str(Arguments((), literals))))
+    return Named(layer, _own_name(layer))
+
+
+def _own_name(source: object) -> str:
+    return getattr(source, "__name__", type(source).__name__).strip("<>")
 
 
 def bare(spec: str) -> str:
@@ -98,7 +129,7 @@ def _names_a_file(spec: str) -> bool:
     return is_one and os.path.isfile(os.path.expanduser(source))  # noqa: PTH111, PTH113 (Path raises if too long)
 
 
-def names(specs: Iterable[str]) -> dict[str, str]:
+def names(specs: Iterable[Spec]) -> dict[Spec, str]:
     """The label of each in results: `Name(ARGUMENTS)`, with as much of its place as tells it from a namesake.
 
     Folders outside the current one are never used, so namesakes there are numbered.
@@ -115,19 +146,26 @@ def names(specs: Iterable[str]) -> dict[str, str]:
     return {spec: labels[place] for spec, place in places.items()}
 
 
-def shareable(spec: str) -> str:
+def shareable(spec: Spec) -> str:
     """The SPEC without the user's folders: relative to the current one, or else the file name."""
+    if isinstance(spec, Named):
+        return shareable(spec.source) if isinstance(spec.source, str) else spec.name
     source, attribute = split(spec)
     head = f"{shareable_path(Path(source))}:{attribute}" if is_file(source) else bare(spec)
     return head + without_folders(str(arguments(spec)))
 
 
-def _place(spec: str) -> tuple[Path | str, str, str]:
+def _place(spec: Spec) -> Hashable:
+    """Equal for two ways to name one layer."""
+    if isinstance(spec, Named):
+        return id(spec.source), spec.name
     source, attribute = split(spec)
     return Path(source).expanduser().resolve() if is_file(source) else source, attribute, str(arguments(spec))
 
 
-def _parts(spec: str) -> tuple[str, ...]:
+def _parts(spec: Spec) -> tuple[str, ...]:
+    if isinstance(spec, Named):
+        return (spec.name,)
     source, attribute = split(shareable(spec))
     name = attribute + without_folders(str(arguments(spec)))
     if is_file(split(spec)[0]):

@@ -66,7 +66,8 @@ class Subject:
 
     def around(self, module: nn.Module) -> Layer:
         own = {name: Slot(name) for name, tensor in named_state(module).items() if is_plain(tensor)}
-        return Layer(module, own if self.slots is None else self.slots, self.first_output, self.on_channels)
+        slots = own if self.slots is None else self.slots
+        return Layer(module, slots, self.first_output, self.on_channels, self.maker.home)
 
     def input(
         self, batch: int, width: int, device: str, dtype: torch.dtype, random: torch.Generator | None = None
