@@ -1,1 +1,1 @@
-"""The pytest-benchmark suites, and what runs them."""
+"""The pytest-benchmark suites: a front over `linearbench.running`."""

@@ -1,8 +1,6 @@
-"""Makes the cases into tests, orders the passes, and keeps the record. Loaded by `pytest.ini` only."""
+"""Makes the cases into tests, which the runner's schedule then calls. Loaded by `pytest.ini` only."""
 
-import itertools
 import os
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, cast
@@ -10,29 +8,28 @@ from typing import Any, cast
 import pytest
 
 from linearbench.errors import DiskError, UsageError
-from linearbench.measure import machine, options, values
+from linearbench.measure import allocator, options, values
+from linearbench.report.blocks import as_text
 from linearbench.report.summary import summary
-from linearbench.results import export, statistics, table
+from linearbench.results import export
 from linearbench.results.case import Case
 from linearbench.results.folder import claimed
-from linearbench.results.ownership import drafts
 from linearbench.results.record import FAILED, SKIPPED, Row
 from linearbench.running.bench import Bench
-from linearbench.running.job import Activity, Job
+from linearbench.running.measuring import measure
 from linearbench.running.roster import Roster
+from linearbench.running.run_job import RunJob
+from linearbench.running.supervisor import Send
 
 
 @dataclass(eq=False)  # pytest hashes its plugins
 class Run:
-    job: Job
+    job: RunJob
     roster: Roster
-    send: Callable[[Activity | str], None] | None = None  # to the supervisor, if there is one
+    send: Send
+    remarks: list[str] | None = None  # for the terminal, unless a supervisor does the telling
     bench: Bench | None = None
     error: BaseException | None = None
-
-    def announce(self, news: Activity | str) -> None:
-        if self.send:
-            self.send(news)
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.stash[RUN] = self
@@ -58,13 +55,21 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     if RUN in config.stash:
         return
+    remarks: list[str] = []
+
+    def hear(news: Any) -> None:
+        if isinstance(news, str):
+            remarks.append(news)
+
     try:
         _refuse_unsound(config)
-        job = Job(options.Options(**options.given(config.option)), config.option.out)
-        config.stash[RUN] = Run(job, Roster(job, lambda activity: None))
+        folder = config.option.out or options.DEFAULT_FOLDER
+        job = RunJob(options.Options(**options.given(config.option)), folder)
+        config.stash[RUN] = Run(job, Roster(job, hear), hear, remarks)
         if not config.option.collectonly:
+            allocator.settle()
             config.add_cleanup((stack := ExitStack()).close)
-            stack.enter_context(claimed(job.folder))
+            stack.enter_context(claimed(folder))
     except UsageError as error:
         raise pytest.UsageError(str(error)) from error
 
@@ -79,54 +84,37 @@ def bench(pytestconfig: pytest.Config) -> Bench | None:
 
 
 def pytest_runtestloop(session: pytest.Session) -> bool | None:
-    """Setting by setting: the memory pass, then sweeps of short visits until every case is settled."""
     if session.config.option.collectonly or session.testsfailed or not session.items:
         return None
     run = session.config.stash[RUN]
-    tests: dict[str, dict[Case, pytest.Item]] = {"test_memory": {}, "test_speed": {}}
+    tests: dict[tuple[str, Case], pytest.Item] = {}
     for item in session.items:
         assert isinstance(item, pytest.Function)
-        tests[item.originalname][cast(Case, item.callspec.params["case"])] = item
-    cases = [case for case in run.roster.cases if any(case in items for items in tests.values())]
+        tests[item.originalname, cast(Case, item.callspec.params["case"])] = item
+    chosen = {case for _, case in tests}
+
+    def visit(bench: Bench, case: Case) -> None:
+        visits = len(bench.row(case).visits)
+        for item in tests.pop(("test_memory", case), None), tests.get(("test_speed", case)):
+            if item and bench.is_open(case):
+                item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+            if run.error:
+                raise run.error
+            if session.shouldfail or session.shouldstop:
+                raise session.Interrupted(session.shouldfail or session.shouldstop)
+        if (
+            bench.is_open(case) and len(bench.row(case).visits) == visits
+        ):  # its timing is deselected or skipped
+            bench.close(case)
+
     try:
-        run.bench = bench = Bench(run.job, run.roster, cases, run.announce)
-        run.announce(bench.remark)
-        with machine.steady_state():
-            for _, group in itertools.groupby(filter(bench.is_open, cases), lambda case: case.setting):
-                _run_setting(session, bench, list(group), tests)
-                run.roster.release()
+        cases = [case for case in run.roster.cases if case in chosen]
+        run.bench = Bench(run.job, run.roster, cases, run.send)
+        measure(run.bench, visit)
     except (UsageError, OSError) as error:
         run.error = error
         raise pytest.UsageError(str(error)) from error
     return True
-
-
-def _run_setting(
-    session: pytest.Session, bench: Bench, cases: list[Case], tests: dict[str, dict[Case, pytest.Item]]
-) -> None:
-    def run_tests(name: str, share: float) -> None:
-        for case in filter(bench.is_open, cases):
-            if item := tests[name].get(case):
-                item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-                repeats = statistics.MOST_VISITS if name == "test_speed" and bench.is_slow(case) else 0
-                while repeats and bench.is_open(case):
-                    item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-                    repeats -= 1
-                bench.progress += share / len(bench.record.rows)
-            if error := session.config.stash[RUN].error:
-                raise error
-            if session.shouldfail or session.shouldstop:
-                raise session.Interrupted(session.shouldfail or session.shouldstop)
-
-    bench.progress = 1 - bench.record.pending / len(bench.record.rows)
-    run_tests("test_memory", 0.35)
-    for case in filter(bench.is_open, cases):
-        if case not in tests["test_speed"] or session.config.option.benchmark_skip:
-            bench.close(case)
-    for sweep in range(statistics.MOST_VISITS):
-        run_tests("test_speed", 0.16 * 0.75**sweep)
-    if any(bench.row(case).time_s for case in cases):
-        bench.measure_ceiling(cases[0])
 
 
 def pytest_exception_interact(node: pytest.Item, call: pytest.CallInfo[Any]) -> None:
@@ -137,21 +125,19 @@ def pytest_exception_interact(node: pytest.Item, call: pytest.CallInfo[Any]) -> 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
     run = session.config.stash[RUN]
-    if run.bench and not isinstance(run.error, DiskError):
+    if run.bench and run.job.folder and run.remarks is not None and not isinstance(run.error, DiskError):
         try:
-            with drafts(run.job.folder) as draft:
-                export.write_json(run.bench.record, draft)
-                table.write_results(run.bench.record, draft)
+            export.write_tables(run.bench.record, run.job.folder)
         except (UsageError, OSError) as error:
             run.error = error
             pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
-    if (bench := config.stash[RUN].bench) and not config.stash[RUN].send:
-        folder = bench.record.folder
-        ending = f"Results are in {folder}. For plots: linearbench report {folder}"
-        terminalreporter.write_line("\n".join(filter(None, [summary(bench.record), bench.remark, ending])))
+    run = config.stash[RUN]
+    if run.bench and run.remarks is not None:
+        ending = f"Results are in {run.job.folder}. For plots: linearbench report {run.job.folder}"
+        terminalreporter.write_line(as_text([*summary(run.bench.record), *run.remarks, ending]))
 
 
 # pytest-benchmark has an entry for each visit, which times both sides. Show it one for each case.

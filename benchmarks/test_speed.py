@@ -1,4 +1,4 @@
-"""The time of each case beside its reference's. The plugin repeats a test until its ratio is settled."""
+"""The time of each case beside its reference's. The schedule repeats a test until its ratio is settled."""
 
 from pytest_benchmark.fixture import BenchmarkFixture
 
@@ -8,7 +8,5 @@ from linearbench.running.bench import Bench
 
 
 def test_speed(benchmark: BenchmarkFixture, bench: Bench, case: Case) -> None:
-    bench.admit(case)
-    require_figures(bench.row(case))
     bench.visit(case, lambda one_round, rounds: benchmark.pedantic(one_round, rounds=rounds))
     require_figures(bench.row(case))

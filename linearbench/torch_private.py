@@ -1,6 +1,7 @@
 """Every private name of torch that we use. `tests/test_torch_private.py` fails when one moves."""
 
 import importlib
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,7 +9,13 @@ from typing import Any
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode  # the documented home of dispatch modes
 
-__all__ = ["TorchDispatchMode", "changes_arguments", "compiler_settings", "forward_hooks"]
+__all__ = [
+    "TorchDispatchMode",
+    "changes_arguments",
+    "compiler_settings",
+    "forward_hooks",
+    "is_compiler_loaded",
+]
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
@@ -19,6 +26,10 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 def compiler_settings(**settings: Any) -> AbstractContextManager[Any]:
     """Change settings of torch.compile's tracer for the length of a `with` block."""
     return importlib.import_module("torch._dynamo").config.patch(**settings)
+
+
+def is_compiler_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 def changes_arguments(operator: Any) -> bool:

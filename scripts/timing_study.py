@@ -19,12 +19,12 @@ import pytest
 import torch
 from torch.utils.benchmark import Timer
 
-from linearbench.measure import machine
-from linearbench.measure.clock import paired_visits
+from linearbench.measure import allocator, machine
 from linearbench.measure.presets import PRESETS
 from linearbench.measure.steps import Step, layer_step, share_weights
 from linearbench.report.text import plain_table
 from linearbench.results import statistics
+from linearbench.running.schedule import paired_visits
 from linearbench.subjects.discovery import subject
 from linearbench.subjects.layer import Layer
 
@@ -100,6 +100,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=100)
     parser.add_argument("--budget", type=float, default=PRESETS["default"].budget)
     options = parser.parse_args()
+    allocator.settle()
     with machine.steady_state():
         rows = [study("quiet", options)]
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:

@@ -96,7 +96,7 @@ def stored(here):
         facts = {"torch": "2.9.0", "processor": "a processor", **environment}
         rows = [records.Row(case) for case in cases]
         record = records.Record(here / name, "2027-01-02", "linearbench run", {}, facts, layers, rows)
-        records.create(record)
+        records.write(record, record.folder)
         for index, given in enumerate(figures.values()):
             fields = given if isinstance(given, dict) else {"ratio": float(given)}
             if fields.get("status", "ok") == "ok":

@@ -153,9 +153,10 @@ def test_an_interrupted_run_opens_and_resumes(cli, here, how):
 
 
 def test_resuming_refuses_another_environment(here):
+    from linearbench.running.job import Job
+
     from linearbench.errors import UsageError
     from linearbench.measure.options import Options
-    from linearbench.running.job import Job
 
     (folder := Path("a")).mkdir()
     Job(Options(), folder).open_record([], [], {"torch": "2.9"})

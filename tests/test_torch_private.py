@@ -31,4 +31,4 @@ def test_compiler_settings_reach_the_compiler():
     with torch_private.compiler_settings(automatic_dynamic_shapes=False):
         for size in (2, 3, 4):
             function(torch.ones(size))
-    assert len(graphs) == 3
+    assert len(graphs) == 3 and torch_private.is_compiler_loaded()

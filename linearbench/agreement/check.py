@@ -2,10 +2,9 @@
 
 import itertools
 import math
-import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,16 +19,17 @@ from linearbench.agreement.examiner import Examiner
 from linearbench.agreement.judging import Inexact, Limited, Mismatch, NoReference
 from linearbench.agreement.standard import Standard
 from linearbench.agreement.trials import Trial, trials
-from linearbench.copies import random_state_kept, reseed
+from linearbench.copies import reseed
 from linearbench.errors import UsageError, one_line
 from linearbench.layers import FORMULATIONS
-from linearbench.measure import machine, values
-from linearbench.report.agreement_text import explain
+from linearbench.measure import machine
 from linearbench.results.case import ITEMSIZES
+from linearbench.results.notes import Note
 from linearbench.results.properties import WHEN_RAISING, Property
 from linearbench.results.verdicts import Finding, Verdict
 from linearbench.subjects.discovery import Given, called, pair
 from linearbench.subjects.inputs import Example
+from linearbench.subjects.specs import Named
 
 Announce = Callable[[float, Verdict, str], None]  # before each trial: the share done, and its id
 _SEVERITY = ("pass", "inexact", "limited", "fail")
@@ -42,7 +42,7 @@ class Check:
     standard: Standard
     seed: int
     surrogate_gradients: bool
-    by_default: bool  # the user named no reference
+    hint: Note | None  # for wrong values, if the user named no reference
     arguments: str  # how to say all this to `assert_agrees`
 
     @classmethod
@@ -56,15 +56,21 @@ class Check:
         surrogate_gradients: bool = False,
     ) -> "Check":
         example = None if example_input is None else Example.of(example_input)
-        with _apart("cpu"):
+        with machine.apart("cpu"):
             standard = standard_for(*pair(layer, reference, names, example), seed)
         words = [_source(layer)]
-        words += [f"reference={_source(reference)}"] if reference else []
+        words += [f"reference={_source(reference)}"] if reference is not None else []
         words += (
             [f"example_input={example.shape if example.values is None else 'YOUR_INPUT'}"] if example else []
         )
         words += ["surrogate_gradients=True"] * surrogate_gradients
-        return cls(standard, seed, surrogate_gradients, reference is None, ", ".join(words))
+        return cls(
+            standard,
+            seed,
+            surrogate_gradients,
+            Note.NOT_LINEAR if reference is None else None,
+            ", ".join(words),
+        )
 
     def verdicts(
         self,
@@ -76,7 +82,7 @@ class Check:
         layer = self.standard.layer
         ours, own = layer.maker.source in FORMULATIONS.values(), str(layer.dtype).removeprefix("torch.")
         names = dtypes or (list(ITEMSIZES) if ours else list(dict.fromkeys([own, "float64"])))
-        with _apart("cpu"):
+        with machine.apart("cpu"):
             every = list(trials(self.standard, self.seed, self.surrogate_gradients))
         chosen = [trial for trial in every if only in ("", trial.topic, trial.id)]
         if not chosen:
@@ -89,7 +95,7 @@ class Check:
             verdict = Verdict(layer.name, self.standard.reference_name, device, dtype)
             # A layer written for one dtype on one device is limited, not wrong, unless more was asked of it.
             optional = (not dtypes and dtype != own) or (not devices and device != layer.device)
-            with _apart(device):
+            with machine.apart(device):
                 due = [trial for trial in chosen if only or dtype == first or not trial.once]
                 self._try(
                     due, verdict, optional and not ours, partial(announce, position / len(places), verdict)
@@ -100,7 +106,7 @@ class Check:
                 failures = [finding for finding in verdict.having("fail") if finding.property in general]
             elif not only:
                 verdict.findings += failures
-            remarks.add(verdict, self.standard, self.surrogate_gradients, self.by_default, whole=not only)
+            remarks.add(verdict, self.standard, self.surrogate_gradients, self.hint, whole=not only)
             yield verdict
 
     def _try(
@@ -184,10 +190,7 @@ class Check:
             with torch.compiler.set_stance("force_eager"):
                 trial.run(exam := self._examiner(verdict, trial.id, standard))
         if standard is self.standard and exam.unjudged:
-            names = ", ".join(sorted(exam.unjudged))
-            verdict.notes = [
-                f"rounding alone can change most of {names} entirely, so those elements were not judged"
-            ]
+            verdict.noted[Note.UNJUDGED] = ", ".join(sorted(exam.unjudged))
         return exam.worst
 
     def _require_better_reference(self, trial: Trial, verdict: Verdict) -> None:
@@ -208,14 +211,11 @@ class Check:
                 and verdict.dtype == "float32"
                 and observations.cancels_near_a_weight(exam)
             ):
-                topic = Property.NEAR_A_WEIGHT
-                verdict.notes.append(
-                    f"it loses its digits on {topic}, far from zero: {topic.cause}; {topic.cure}"
-                )
+                verdict.noted[Note.CANCELS_NEAR_A_WEIGHT] = ""
 
     def add_error_by_width(self, verdict: Verdict) -> None:
         """For the plot, and so only on request."""
-        with suppress(Exception), _apart(verdict.device):
+        with suppress(Exception), machine.apart(verdict.device):
             points = observations.error_by_width(self._examiner(verdict, "", self.standard))
             verdict.error_by_width = [point for point in points if math.isfinite(sum(point)) and point[2]]
 
@@ -225,55 +225,8 @@ class Check:
         return Examiner(standard, verdict.device, getattr(torch, verdict.dtype), seed)
 
 
-@contextmanager
-def _apart(device: str) -> Iterator[None]:
-    """Clear of the caller's modes, and with no effect on the caller's settings or random state."""
-    if device != "cpu":
-        torch.cuda.init()
-    with (
-        machine.settings(device),
-        random_state_kept(),
-        warnings.catch_warnings(action="ignore"),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(torch.device(device).type, enabled=False),
-    ):
-        yield
-
-
-def assert_agrees(
-    layer: Given,
-    *,
-    reference: Given | None = None,
-    example_input: Any = None,
-    device: str | torch.device | Sequence[str | torch.device] = (),
-    dtype: str | torch.dtype | Sequence[str | torch.dtype] = (),
-    strict: bool = False,
-    surrogate_gradients: bool = False,
-    seed: int = 0,
-    only: str = "",
-) -> list[Verdict]:
-    """Raise AssertionError, with the report of `linearbench check`, unless the layer passes.
-
-    `layer` is a class or factory of (in_features, out_features), a SPEC, or a built module, of which only
-    copies are run. A built one needs `example_input`: a tensor or a shape, with the batch first.
-    `reference` is another such layer, or "self". By default it is nn.Linear for a layer with one
-    out x in weight and at most a bias, and "self" for any other. `only` names one property or trial.
-
-        assert_agrees(nn.Conv2d(8, 16, 3), example_input=torch.randn(4, 8, 10, 10))
-    """
-    __tracebackhide__ = True
-    devices, dtypes = values.listed(device, values.device), values.listed(dtype, values.dtype)
-    check = Check.of(
-        layer, reference, seed, example_input=example_input, surrogate_gradients=surrogate_gradients
-    )
-    verdicts = list(check.verdicts(devices, dtypes, only))
-    if failed := [verdict for verdict in verdicts if not verdict.passes(strict)]:
-        raise AssertionError(explain(failed))
-    return verdicts
-
-
 def _source(layer: Given) -> str:
+    layer = layer.source if isinstance(layer, Named) else layer
     if isinstance(layer, str):
         return repr(layer)
     module, name = getattr(layer, "__module__", "__main__"), getattr(layer, "__qualname__", "<>")

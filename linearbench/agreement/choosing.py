@@ -35,11 +35,15 @@ def standard_for(
         other = reference if isinstance(reference, Subject) else subject("linear")
         if (given := layer.example) and not other.example:
             other = other.on(given, layer.widths)
-        is_self = reference == SELF or (reference is None and not layer.has_one_weight)
+        is_self = is_held_to_itself(layer, reference)
         if smaller := smaller_example(layer, *[other] * (not is_self)):
             layer, other = replace(layer, example=smaller), replace(other, example=smaller)
         found = _against_itself(layer, seed, tf32) if is_self else _against(layer, other, seed, tf32)
         return replace(found, given=given if smaller else None)
+
+
+def is_held_to_itself(layer: Subject, reference: object) -> bool:
+    return reference == SELF or (reference is None and not layer.has_one_weight)
 
 
 def _against_itself(layer: Subject, seed: int, tf32: bool) -> Standard:

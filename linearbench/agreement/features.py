@@ -16,9 +16,9 @@ from linearbench.agreement.judging import Limited, NoReference, Results
 from linearbench.agreement.probes import GRAD_INPUT, OUTPUT, Probe, Probes, Shape, significand_bits
 from linearbench.agreement.sequences import blaming, started
 from linearbench.copies import reseed
+from linearbench.measure import machine
 from linearbench.subjects.layer import Layer
 from linearbench.subjects.state import State
-from linearbench.torch_private import compiler_settings
 
 
 def autocast(exam: Examiner, shape: Shape, narrow_input: bool) -> None:
@@ -134,7 +134,7 @@ def compiled(exam: Examiner, shape: Shape, leading: bool) -> None:
             )
         return backward(layer, probe, x, y) if grad else {OUTPUT: y}
 
-    with compiler_settings(recompile_limit=10**4, accumulated_recompile_limit=10**5), _no_logs():
+    with machine.any_number_of_compiles(), _no_logs():
         try:
             exam.verify(layer, probe, how=compiling)
         except Exception as error:

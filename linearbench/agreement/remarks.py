@@ -4,27 +4,25 @@ from collections.abc import Iterator
 
 from linearbench.agreement.standard import Standard
 from linearbench.agreement.traits import Mode
+from linearbench.results.notes import Note
 from linearbench.results.properties import Property
 from linearbench.results.verdicts import Finding, Verdict
 
-NOT_LINEAR = (
-    "if it is not meant to compute x W' + b, give --reference self, or its plain form as the reference"
-)
-
 
 def add(
-    verdict: Verdict, standard: Standard, surrogate_gradients: bool, by_default: bool, whole: bool
+    verdict: Verdict, standard: Standard, surrogate_gradients: bool, hint: Note | None, whole: bool
 ) -> None:
-    """`whole` says that every trial was run."""
+    """`hint` is for wrong values against a reference that the user did not name. `whole`: every trial ran."""
     values = next((finding for finding in verdict.findings if finding.property == Property.VALUES), None)
-    if by_default and not standard.is_self and values and values.outcome == "fail" and not values.raised:
-        verdict.notes.insert(0, NOT_LINEAR)
+    if hint and not standard.is_self and values and values.outcome == "fail" and not values.raised:
+        verdict.noted[hint] = ""
     if standard.is_self:
-        verdict.notes.insert(0, "it was held to a copy of itself, so the formula itself was not checked")
+        verdict.noted[Note.HELD_TO_ITSELF] = ""
     if whole and values and not values.raised:
         for topic, message in _limits(standard):
             verdict.findings.append(Finding(str(topic), "limited", message, topic.cause, cure=topic.cure))
-        verdict.notes += _notes(standard, verdict, surrogate_gradients)
+        found = _notes(standard, verdict, surrogate_gradients)
+        verdict.noted |= {note: "" if about is True else str(about) for note, about in found.items() if about}
 
 
 def _limits(standard: Standard) -> Iterator[tuple[Property, str]]:
@@ -38,36 +36,26 @@ def _limits(standard: Standard) -> Iterator[tuple[Property, str]]:
         yield Property.WIDTHS, f"it runs only with widths that are multiples of {layer.multiple}"
 
 
-def _notes(standard: Standard, verdict: Verdict, surrogate_gradients: bool) -> Iterator[str]:
-    layer, reference, traits = standard.layer, standard.reference, standard.traits
+def _notes(standard: Standard, verdict: Verdict, surrogate_gradients: bool) -> dict[Note, object]:
+    """For each note, whether it holds, or what it is about."""
+    layer, reference, traits, is_self = standard.layer, standard.reference, standard.traits, standard.is_self
     tried = {finding.property for finding in verdict.findings}
     # Finite differences are due in the dtype in which the other trials that run once are.
     is_left_out = surrogate_gradients or (
         Property.UNINITIALISED in tried and Property.DIFFERENCES not in tried
     )
-    if standard.is_self and traits.differentiable and is_left_out:
-        yield "its gradients were not held to finite differences"
-    if standard.is_self and traits.narrowest:
-        yield f"it computes partly in {traits.narrowest}, and so did its copy"
-    if standard.is_self and traits.unused:
-        yield f"the output does not depend on {', '.join(traits.unused)} through autograd, so it never trains"
-    if not traits.wide:
-        yield "the reference has no float64 kernel, so it ran in its own dtype"
-    if not standard.trains:
-        yield "the reference draws random numbers in training, so the two were compared in eval"
-    if traits.eval.random and not standard.is_self:
-        yield "both draw random numbers, and were given the same seed"
-    if standard.is_self and traits.eval.random and not traits.eval.drops:
-        yield "it draws random numbers in eval too"
-    if standard.is_self and traits.eval_as is Mode.EVAL:
-        yield "eval computes something other than training does, so each mode was only held to itself"
-    if traits.eval.coupled and standard.is_self:
-        yield "in eval too, a row's output depends on the other rows"
-    if reference.multiple > 1:
-        yield f"widths were rounded up to multiples of {reference.multiple}"
-    if reference.square:
-        yield "it takes only equal widths"
-    if standard.given and layer.example:
-        yield f"most trials used a smaller input, of shape {(4, *layer.example.shape[1:])}"
-    if layer.first_output:
-        yield "only the first tensor that it returns was checked"
+    return {
+        Note.NO_DIFFERENCES: is_self and traits.differentiable and is_left_out,
+        Note.NARROWER: is_self and traits.narrowest,
+        Note.UNUSED: is_self and ", ".join(traits.unused),
+        Note.NO_FLOAT64: not traits.wide,
+        Note.COMPARED_IN_EVAL: not standard.trains,
+        Note.SAME_SEED: traits.eval.random and not is_self,
+        Note.RANDOM_IN_EVAL: is_self and traits.eval.random and not traits.eval.drops,
+        Note.EVAL_DIFFERS: is_self and traits.eval_as is Mode.EVAL,
+        Note.COUPLED_ROWS: is_self and traits.eval.coupled,
+        Note.WIDTHS_ROUNDED: reference.multiple > 1 and reference.multiple,
+        Note.SQUARE: reference.square,
+        Note.SMALLER_INPUT: standard.given and layer.example and (4, *layer.example.shape[1:]),
+        Note.FIRST_OUTPUT: layer.first_output,
+    }

@@ -1,9 +1,10 @@
 import argparse
 from typing import Any, NoReturn
 
+import linearbench
 from linearbench.errors import UsageError
 from linearbench.measure import values
-from linearbench.measure.options import DEFAULT_FOLDER, add_flags
+from linearbench.measure.options import DEFAULT_FOLDER, FLAGS, add_flags
 
 _SPEC = (
     "A SPEC is a formulation's key, path/to/file.py:Name or package.module:Name. It may take literal "
@@ -19,9 +20,7 @@ class _Parser(argparse.ArgumentParser):
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from importlib.metadata import version
-
-        print(f"linearbench {version('linearbench')}")
+        print(f"linearbench {linearbench.__version__}")
         parser.exit()
 
 
@@ -40,14 +39,9 @@ def parser() -> argparse.ArgumentParser:
     def out(add: Any, default: object) -> None:
         add("--out", type=values.path, metavar="DIR", help=f"default: {default}")
 
-    def timeout(add: Any) -> None:
-        add(
-            "--timeout",
-            type=values.seconds,
-            default=120.0,
-            metavar="SECONDS",
-            help="a silent layer has hung (default: 120)",
-        )
+    def timeout(add: Any, default: float = 120) -> None:
+        purpose = f"a silent layer has hung (default: {default})"
+        add("--timeout", type=values.seconds, default=default, metavar="SECONDS", help=purpose)
 
     def placement(add: Any) -> None:
         add("--device", type=values.device, default="cpu", help="cpu (the default) or cuda")
@@ -57,6 +51,7 @@ def parser() -> argparse.ArgumentParser:
     add_flags(add)
     out(add, f"{DEFAULT_FOLDER}, with the previous run moved aside")
     add("--resume", action="store_true", help="finish an incomplete run")
+    add("--pytest", action="store_true", help="measure through the pytest-benchmark suites")
     timeout(add)
 
     add = command("check", "check that layers agree with the reference", _SPEC)
@@ -78,9 +73,11 @@ def parser() -> argparse.ArgumentParser:
     )
     out(add, "the run's own folder, or results/report for several")
 
-    add = command("compare", "compare two runs, and exit 1 on a regression")
-    add("old", type=values.path, metavar="OLD_DIR")
-    add("new", type=values.path, metavar="NEW_DIR")
+    add = command("compare", "compare two versions of a layer or two runs, and exit 1 on a regression", _SPEC)
+    add("old", metavar="OLD", help="a SPEC, or the folder of a run")
+    add("new", metavar="NEW", help="the same; two SPECs are checked, and timed in turns")
+    add_flags(add, [name for name in FLAGS if name != "layers"])
+    timeout(add)
     add(
         "--threshold",
         type=values.percentage,
@@ -101,6 +98,7 @@ def parser() -> argparse.ArgumentParser:
     add("--compile", action="store_true", help="also time torch.compile of the stock model")
     placement(add)
     out(add, "results/tune, with the previous plan moved aside")
+    timeout(add, 3600)
 
     add = command("train", "train the reference CNN with each layer", _SPEC)
     add(

@@ -2,70 +2,69 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from linearbench.errors import UsageError
+from linearbench.measure.options import Options, given
 from linearbench.report.text import plain_table
 from linearbench.results.curves import FILE_NAMES, Curve, write_curves
 from linearbench.results.folder import claimed, make_room
 from linearbench.results.table import seconds, size
-from linearbench.running import isolation
-from linearbench.running.progress import Progress, progress
+from linearbench.running import progress
+from linearbench.running.supervisor import supervise
+from linearbench.training.job import Facts, TrainJob
 
 _DEFAULT_FOLDER = Path("results/training")
 
 
 def main(arguments: Namespace) -> int:
     folder = arguments.out or _DEFAULT_FOLDER
-    curves: dict[str, Curve] = {}
-    facts: dict[str, Any] = {}
+    job = TrainJob(
+        Options(**given(arguments)),
+        arguments.data,
+        arguments.dataset,
+        arguments.epochs,
+        arguments.max_steps,
+        arguments.device,
+        arguments.dtype,
+    )
     with claimed(folder):
-        try:
-            with progress() as bar:
-                _collect(arguments, folder, curves, facts, bar)
-        finally:
-            if curves:
-                write_curves(folder, list(curves.values()), facts)
-        print(_table(list(curves.values())))
+        _train(job, folder, arguments.timeout)
+        assert job.facts
+        curves, facts = list(job.curves.values()), job.facts
+        print(_table(curves))
         written = [folder / "training.csv", folder / "training.json"]
-        if any(curve.accuracies for curve in curves.values()):
+        if any(curve.accuracies for curve in curves):
             from linearbench.report.training_plot import draw_training
 
-            hardware = facts["environment"]["processor" if facts["device"] == "cpu" else "gpu"]
-            title = f"The reference CNN on {facts['data']}, {facts['dtype']}\n"
-            title += f"{hardware}, torch {facts['environment']['torch']}"
-            written.append(
-                draw_training(list(curves.values()), facts["layers"], title, folder / "training.png")
-            )
+            hardware = facts.environment["processor" if facts.device == "cpu" else "gpu"]
+            title = f"The reference CNN on {facts.data}, {facts.dtype}\n"
+            title += f"{hardware}, torch {facts.environment['torch']}"
+            written.append(draw_training(curves, facts.layers, title, folder / "training.png"))
     print("\nWrote:", *written, sep="\n  ")
-    return 0 if all(curve.status == "ok" for curve in curves.values()) else 1
+    return 0 if all(curve.status == "ok" for curve in curves) else 1
 
 
-def _collect(
-    arguments: Namespace, folder: Path, curves: dict[str, Curve], facts: dict[str, Any], bar: Progress
-) -> None:
-    while True:
-        current = None
-        try:
-            for kind, news in isolation.messages(
-                "linearbench.cli.workers:train", arguments, set(curves), timeout=arguments.timeout
-            ):
-                if kind == "facts" and not facts:
-                    facts |= news
-                    if aside := make_room(folder, FILE_NAMES, default=_DEFAULT_FOLDER):
-                        bar.say(f"The previous run is now in {aside}")
-                elif kind == "curve":
-                    current = curves[news.layer] = news
-                    write_curves(folder, list(curves.values()), facts)
-                elif kind == "step" and current:
-                    current.losses.append(news[0])
-                    bar.show(
-                        f"{current.layer} step {len(current.losses)} of {facts['steps']}, loss {news[0]:.3f}",
-                        news[1],
-                    )
-            return
-        except isolation.WorkerLost as lost:
-            if current is None:
-                raise UsageError(f"training stopped before it began: {lost}") from lost
-            current.status = str(lost)
+def _train(job: TrainJob, folder: Path, timeout: float) -> None:
+    """The curves are stored at each test of the accuracy, and however it ends."""
+    has_room = False
+
+    def store() -> None:
+        if has_room and job.facts and job.curves:
+            write_curves(folder, list(job.curves.values()), job.facts._asdict())
+
+    def hear(news: Any) -> None:
+        nonlocal has_room
+        if isinstance(news, Facts):
+            if aside := make_room(folder, FILE_NAMES, default=_DEFAULT_FOLDER):
+                show(f"The previous run is now in {aside}")
+            has_room = True
+        elif isinstance(news, Curve):
+            store()
+        show(news)
+
+    try:
+        with progress.shown() as show:
+            supervise(hear, job, timeout)
+    finally:
+        store()
 
 
 def _table(curves: list[Curve]) -> str:

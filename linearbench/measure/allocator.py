@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 _LARGE = 32 << 20  # from here on a block is mapped afresh, and its pages are faulted in on each call
+_UNDER_LARGE = _LARGE - (64 << 10)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -20,8 +21,15 @@ def glibc() -> Any:
     return library
 
 
+@cache
+def age() -> None:
+    """Go at once to the threshold that malloc creeps up to in a long program, by freeing one large block."""
+    if glibc():
+        glibc().free(ctypes.c_void_p(glibc().malloc(_UNDER_LARGE)))
+
+
 def settle() -> None:
-    """Go at once to the threshold that malloc creeps up to in a long program. There is no way back."""
+    """Also keep the top of the heap, whose size depends on history. There is no way back."""
     if glibc():
         glibc().mallopt(_M_MMAP_THRESHOLD, _LARGE)
         glibc().mallopt(_M_TRIM_THRESHOLD, 1 << 30)
@@ -40,3 +48,21 @@ def fresh_large_blocks(peak_bytes: int) -> Iterator[None]:
     finally:
         for plug in plugs:
             glibc().free(plug)
+
+
+@contextmanager
+def pages_kept(size: int) -> Iterator[None]:
+    """Make a hole of this size in the heap. Large tensors fall into it, and its pages stay when they go.
+
+    This changes no setting of malloc's, since none can be read, and so none could be put back.
+    """
+    count = -(-size // _UNDER_LARGE) + 1 if glibc() else 0
+    blocks = sorted(glibc().malloc(_UNDER_LARGE - (64 << 10)) or 0 for _ in range(count))
+    try:
+        for block in blocks[:-1]:  # the last keeps the hole from being the top, which malloc gives back
+            glibc().free(ctypes.c_void_p(block))
+        yield
+    finally:
+        for block in blocks[-1:]:
+            glibc().free(ctypes.c_void_p(block))
+            glibc().malloc_trim(0)

@@ -1,7 +1,8 @@
 """Paired timing: a layer and its reference take turns in short blocks, so that drift hits both."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import median
 from time import perf_counter
@@ -11,6 +12,10 @@ import torch
 from linearbench.measure.steps import Step
 from linearbench.results import statistics
 from linearbench.results.record import Visit
+
+_COUNTS_FAULTS = sys.platform != "win32"
+if _COUNTS_FAULTS:
+    import resource
 
 _BLOCK_S = 0.001
 _SHORT_CALL_S = 0.0004  # a shorter call is thrown off by the caches that the other side left
@@ -23,17 +28,22 @@ class Stopwatch:
     def __init__(self, step: Step):
         self.step, self.calls = step, 1
         self.blocks: list[float] = []
+        self.page_faults: list[int] = []  # in the last call of each block
 
-    def call(self) -> float:
+    def call(self, count_faults: bool = False) -> float:
         step, on_gpu = self.step, self.step.device != "cpu"
         state = step.prepare()
         if on_gpu:
             torch.cuda.synchronize(step.device)
+        faults = _page_faults() if count_faults else 0
         start = perf_counter()
         step.run(state)
         if on_gpu:
             torch.cuda.synchronize(step.device)
-        return perf_counter() - start
+        seconds = perf_counter() - start
+        if count_faults:
+            self.page_faults.append(_page_faults() - faults)
+        return seconds
 
     def warm_up(self, known_s: float | None, just_ran: bool) -> float:
         """Returns the time of a call."""
@@ -42,7 +52,8 @@ class Stopwatch:
         return min(self.call(), self.call() if known_s is None or known_s < _SHORT_CALL_S else known_s)
 
     def block(self) -> None:
-        self.blocks.append(float(f"{median([self.call() for _ in range(self.calls)]):.5g}"))
+        calls_s = [*(self.call() for _ in range(self.calls - 1)), self.call(_COUNTS_FAULTS)]
+        self.blocks.append(float(f"{median(calls_s):.5g}"))
 
 
 class Pair:
@@ -79,20 +90,13 @@ class Pair:
             watch.block()
 
     @property
+    def page_faults(self) -> list[int]:
+        return self._layer.page_faults
+
+    @property
     def visit(self) -> Visit:
         return self._layer.blocks, self._reference.blocks if self._reference else []
 
 
-def paired_visits(steps: Callable[[], tuple[Step, Step]], budget_s: float) -> list[Visit]:
-    """Visit one pair until its ratio is settled. `steps` gives the layer's and the reference's."""
-    visits: list[Visit] = []
-    start = perf_counter()
-    while not statistics.is_settled(visits, perf_counter() - start, budget_s):
-        pair = Pair(*steps(), len(visits), budget_s)
-        with pair.warm(
-            [min(side) for side in visits[-1]] if visits else [None, None], bool(visits)
-        ) as rounds:
-            for _ in range(rounds):
-                pair.round()
-        visits.append(pair.visit)
-    return visits
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -3,16 +3,19 @@
 import math
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
+from linearbench.copies import random_state_kept
 from linearbench.errors import UsageError
 from linearbench.measure import allocator, precision
-from linearbench.torch_private import compiler_settings
+from linearbench.torch_private import compiler_settings, is_compiler_loaded
 
 _NO_MEMORY = re.compile(
     r"out.of.memory|(not enough|insufficient) (\w+ )?memory|alloc(ation)?_failed|bad.alloc"
@@ -84,16 +87,36 @@ def settings(device: str, threads: int | None = None, tf32: bool = False) -> Ite
 
 
 @contextmanager
-def steady_state() -> Iterator[None]:
-    """Keep a case's figure from depending on what ran before it. Only for a process of our own.
-
-    torch.compile goes over to dynamic shapes at its second shape and to eager mode at its ninth,
-    so it is made to compile each shape afresh.
-    """
-    allocator.settle()
-    limits = {"recompile_limit": 10**4, "accumulated_recompile_limit": 10**5}
-    with compiler_settings(automatic_dynamic_shapes=False, **limits):
+def apart(device: str = "cpu") -> Iterator[None]:
+    """Clear of the caller's modes, and with no effect on the caller's settings or random state."""
+    if device != "cpu":
+        torch.cuda.init()
+    with (
+        settings(device),
+        random_state_kept(),
+        warnings.catch_warnings(action="ignore"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(torch.device(device).type, enabled=False),
+    ):
         yield
+
+
+@contextmanager
+def steady_state() -> Iterator[None]:
+    """Keep a case's figure from depending on what ran before it.
+
+    torch.compile goes over to dynamic shapes at its second shape, so it is made to compile each afresh.
+    """
+    allocator.age()
+    # Loading the compiler takes over a second, and a layer that uses it has done so.
+    with any_number_of_compiles(automatic_dynamic_shapes=False) if is_compiler_loaded() else nullcontext():
+        yield
+
+
+def any_number_of_compiles(**more: Any) -> AbstractContextManager[Any]:
+    """torch.compile would give up on a function at its ninth shape."""
+    return compiler_settings(recompile_limit=10**4, accumulated_recompile_limit=10**5, **more)
 
 
 def _cgroups(controller: str, root: Path = Path("/")) -> list[Path]:

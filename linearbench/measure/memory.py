@@ -15,7 +15,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.autograd.profiler import profile, record_function  # torch.profiler would load the compiler
 
 from linearbench.errors import DiskError
 from linearbench.measure.allocator import glibc
@@ -46,7 +46,7 @@ def usage(step: Step, dtype: torch.dtype = torch.float32) -> Usage:
     on_gpu = step.device != "cpu"
     with _quiet(), torch.set_grad_enabled(step.needs_grad), tempfile.TemporaryDirectory() as folder:
         # Prepared under the profiler too, which only reports frees of blocks that it saw made.
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=not on_gpu) as profiler:
+        with profile(use_kineto=True, profile_memory=not on_gpu) as profiler:
             state = step.prepare()
             with _resident_meter() as resident, _cuda_meter(step.device) as on_device:
                 with _python_meter() as outside, record_function(_MARK):

@@ -1,4 +1,4 @@
-"""The options of a run, the same for `linearbench run` and `pytest benchmarks`."""
+"""The options of a run, the same for `linearbench run`, `pytest benchmarks` and Python."""
 
 import itertools
 import json
@@ -9,20 +9,19 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from linearbench.errors import UsageError
 from linearbench.measure import values
 from linearbench.measure.presets import PRESETS, Sweep
 from linearbench.results.case import MODES, SELF, Case
 from linearbench.subjects import specs
+from linearbench.subjects.specs import Spec
 
 DEFAULT_FOLDER = Path("results/latest")
 MOST_CASES = 20_000
 
 # By field of `Options`. Other commands borrow from here too.
 FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "preset": ("--preset", {"type": str.lower, "choices": list(PRESETS), "help": "which cases to run"}),
+    "preset": ("--preset", {"type": values.preset, "metavar": "NAME", "help": ", ".join(PRESETS)}),
     "layers": (
         "--layer",
         {**values.several(str.strip), "metavar": "SPEC", "help": "default: every formulation"},
@@ -82,8 +81,8 @@ class Options:
     """An empty value leaves the choice to the preset."""
 
     preset: str = "default"
-    layers: tuple[str, ...] = ()
-    reference: str = ""
+    layers: tuple[Spec, ...] = ()
+    reference: Spec = ""
     shapes: tuple[tuple[int, int], ...] = ()
     batch_sizes: tuple[int, ...] = ()
     modes: tuple[str, ...] = ()
@@ -109,17 +108,22 @@ class Options:
         """Seconds: the budget for a case, and the longest call."""
         return self.budget or PRESETS[self.preset].budget, self.max_call or PRESETS[self.preset].max_call
 
-    def names(self, formulations: Sequence[str]) -> dict[str, str]:
+    def names(self, formulations: Sequence[str]) -> dict[Spec, str]:
         """The label of every SPEC that was given."""
         return specs.names([*formulations, *filter(None, [self.reference]), *self.layers])
 
-    def specs(self, formulations: Sequence[str]) -> dict[str, str]:
+    def chosen(self, formulations: Sequence[str]) -> dict[str, Spec]:
+        """The layers to check or train, by label. Two spellings are one layer."""
+        names = self.names(formulations)
+        return {names[spec]: spec for spec in self.layers or formulations}
+
+    def specs(self, formulations: Sequence[str], *more: Spec) -> dict[Spec, str]:
         """The name in results of each SPEC that the run needs."""
         used = [
             spec for sweep in self.sweeps() for spec in (sweep.reference, *(sweep.layers or formulations))
         ]
-        names = specs.names([*formulations, *used])
-        return {spec: names[spec] for spec in used}
+        names = specs.names([*formulations, *used, *more])
+        return {spec: names[spec] for spec in (*used, *more)}
 
     def cases(
         self,
@@ -154,7 +158,10 @@ class Options:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Options":
-        return msgspec.convert(stored, cls)
+        def frozen(value: Any) -> Any:
+            return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+        return cls(**{name: frozen(value) for name, value in stored.items()})
 
     def arguments(self) -> str:
         """The command-line arguments that give these options."""

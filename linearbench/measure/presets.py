@@ -1,6 +1,7 @@
 from dataclasses import dataclass, replace
 
 from linearbench.results.case import MODES
+from linearbench.subjects.specs import Spec
 
 
 @dataclass(frozen=True)
@@ -12,8 +13,8 @@ class Sweep:
     modes: tuple[str, ...] = MODES
     dtypes: tuple[str, ...] = ("float32",)
     threads: tuple[int, ...] = ()  # empty: all cores
-    layers: tuple[str, ...] = ()  # empty: every formulation
-    reference: str = "linear"
+    layers: tuple[Spec, ...] = ()  # empty: every formulation
+    reference: Spec = "linear"
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from linearbench.errors import UsageError
+from linearbench.measure.presets import PRESETS
 from linearbench.results.case import ITEMSIZES, MODES, SELF
 from linearbench.subjects import specs
 
@@ -71,6 +71,10 @@ def mode(text: str) -> str:
     return _choice(re.sub("[-+]", "_", text.strip().lower()), _MODES, MODES)
 
 
+def preset(text: str) -> str:
+    return _choice(text.strip().lower(), {}, list(PRESETS))
+
+
 def device(text: str) -> str:
     name = text.strip().lower()
     return (
@@ -106,14 +110,6 @@ def several(parse: Callable[[str], Any]) -> dict[str, Any]:
 def flat(lists: Sequence[Sequence[Any]] | None) -> tuple[Any, ...]:
     """The values of a `several` option, each once."""
     return tuple(dict.fromkeys(value for values in lists or () for value in values))
-
-
-def listed(value: Any, parse: Callable[[str], str]) -> list[str]:
-    """The same for a Python caller, who may pass one value or several, as text or torch's objects."""
-    try:
-        return [parse(str(item)) for item in (value if isinstance(value, list | tuple) else [value])]
-    except ArgumentTypeError as error:
-        raise UsageError(str(error)) from None
 
 
 def _choice(name: str, aliases: dict[str, str], choices: Sequence[str]) -> str:

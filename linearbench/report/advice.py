@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from linearbench.report.text import mode_name, span
 from linearbench.results.case import MODES
 from linearbench.results.record import Row
-from linearbench.results.table import factor, seconds, size
+from linearbench.results.table import seconds, size, speed
 
-_CLEAR_LEAD = 1.05
+CLEAR_LEAD = 1.05
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,15 @@ def advise(rows: Sequence[Row]) -> list[Advice]:
             fields, lambda leaders: sorted(row.case.layer for row in leaders)
         ):
             best = [leaders[0] for leaders in group]
-            gains = sorted(1 / (row.ratio or 1) for row in best)
+            ratios = sorted(row.ratio or 1 for row in best)
             choice = names[0] if len(names) == 1 else f"no clear winner: {', '.join(names)}"
-            sizes = _span(str(best[0].case.batch), str(best[-1].case.batch))
-            advice.append(Advice(mode, sizes, choice, _span(factor(gains[0]), factor(gains[-1]))))
+            sizes = span(str(best[0].case.batch), str(best[-1].case.batch))
+            advice.append(Advice(mode, sizes, choice, span(speed(ratios[-1]), speed(ratios[0]))))
     return advice
 
 
 def costs(rows: Sequence[Row]) -> list[tuple[str, ...]]:
-    """For each layer that computes something else, and each mode: batches, time, ratio and peak memory."""
+    """For each layer that computes something else, and each mode: batches, time, speed and peak memory."""
     groups = defaultdict(list)
     for row in sorted(rows, key=lambda row: row.case.batch):
         if row.checked_against and row.time_s:
@@ -59,12 +60,12 @@ def costs(rows: Sequence[Row]) -> list[tuple[str, ...]]:
             (
                 str(row.case.batch),
                 seconds(row.time_s),
-                factor(row.ratio) * (layer != row.case.reference),
+                speed(row.ratio) * (layer != row.case.reference),
                 size(row.peak_bytes),
             )
             for row in (first, rest[-1] if rest else first)
         ]
-        found.append((layer, mode.replace("_", " + "), *map(_span, *ends)))
+        found.append((layer, mode_name(mode), *map(span, *ends)))
     return found
 
 
@@ -74,9 +75,5 @@ def _leaders(rows: list[Row]) -> list[Row]:
     ratio, high = best.ratio or 0, best.ratio_high or 0
     return [
         best,
-        *(row for row in others if (row.ratio_low or 0) <= high or (row.ratio or 0) < ratio * _CLEAR_LEAD),
+        *(row for row in others if (row.ratio_low or 0) <= high or (row.ratio or 0) < ratio * CLEAR_LEAD),
     ]
-
-
-def _span(first: str, last: str) -> str:
-    return first if first == last else f"{first} to {last}"

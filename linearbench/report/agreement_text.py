@@ -1,16 +1,39 @@
 """Verdicts for people and for CI servers."""
 
+import json
 import re
 from collections.abc import Sequence
+from dataclasses import asdict
 from xml.etree import ElementTree
 
+from linearbench.report import note_text
+from linearbench.report.blocks import Block, Table, Verbatim
 from linearbench.results.case import SELF
-from linearbench.results.verdicts import Finding, Verdict
+from linearbench.results.verdicts import VERSION, Finding, Preamble, Verdict
 
 HEADER = ("layer", "device", "dtype", "verdict", "trials", "error / bound", "repeats", "batch-invariant")
 _ANSWERS = {True: "yes", False: "no", None: ""}
 _OWN_CAUSE = ("uninitialised", "unregistered", "finite differences")
 _TWO_D = ("values", "precision", "odd sizes", "large sizes", "signs and zeros", "magnitudes")
+
+
+def report(verdicts: Sequence[Verdict], preamble: Preamble, interrupted: bool = False) -> list[Block]:
+    blocks: list[Block] = []
+    if examples := [[*row[:3], "yes" if row.as_published else "NO"] for row in preamble.examples]:
+        caption = "The notebook's example: seed 123, 4 → 2, input [1, 2, 3, 4]"
+        blocks.append(Table(caption, ("layer", "output", "first weight row", "as published"), examples, 4))
+    blocks += tables(verdicts)
+    if preamble.environment and not (preamble.environment.get("gpu") or preamble.asked_devices):
+        blocks.append("CUDA was skipped: torch finds no GPU.")
+    return [*blocks, "The check was interrupted, so it has not passed."] if interrupted else blocks
+
+
+def tables(verdicts: Sequence[Verdict]) -> list[Block]:
+    """The table of verdicts, and then any findings."""
+    references = dict.fromkeys("a copy of itself" if v.reference == SELF else v.reference for v in verdicts)
+    caption = f"Output and gradients against {' or '.join(filter(None, references))} in float64"
+    found: list[Block] = [Table(caption, HEADER, rows(verdicts), left=4)] if verdicts else []
+    return [*found, Verbatim(details)] if (details := explain(verdicts)) else found
 
 
 def rows(verdicts: Sequence[Verdict]) -> list[list[str]]:
@@ -36,7 +59,7 @@ def explain(verdicts: Sequence[Verdict]) -> str:
     told: dict[tuple[str, str, str], Verdict] = {}
     for verdict in verdicts:
         findings = verdict.having("fail") + verdict.having("limited", "inexact")
-        notes = [note for note in verdict.notes if (verdict.layer, note, "note") not in told]
+        notes = [note for note in note_text.notes(verdict) if (verdict.layer, note, "note") not in told]
         told |= {(verdict.layer, note, "note"): verdict for note in notes}
         if not findings and not notes:
             continue
@@ -64,6 +87,8 @@ def explain(verdicts: Sequence[Verdict]) -> str:
 
 
 def _state(verdict: Verdict) -> str:
+    if not verdict.reference:
+        return "cannot be checked"
     if verdict.reference == SELF:
         states = {"disagrees": "disagrees with itself", "limited": "is consistent, but limited"}
         return states.get(verdict.outcome, "is consistent")
@@ -76,6 +101,18 @@ def _lines(finding: Finding) -> list[str]:
     lines += [f"    likely cause: {finding.cause}"] if finding.cause else []
     lines += [f"    usual cure: {finding.cure}"] if finding.cure else []
     return lines + ([f"    rerun: {finding.rerun}"] if finding.outcome == "fail" and finding.rerun else [])
+
+
+def as_json(verdicts: Sequence[Verdict], preamble: Preamble, strict: bool) -> str:
+    document = {
+        "version": VERSION,
+        "passed": all(verdict.passes(strict) for verdict in verdicts),
+        "strict": strict,
+        "environment": preamble.environment,
+        "layers": preamble.layers,
+        "verdicts": [{"outcome": v.outcome, **asdict(v), "notes": note_text.notes(v)} for v in verdicts],
+    }
+    return json.dumps(document, indent=1) + "\n"
 
 
 def junit(verdicts: Sequence[Verdict], strict: bool) -> bytes:

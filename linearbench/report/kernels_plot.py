@@ -5,18 +5,9 @@ import math
 from pathlib import Path
 
 from linearbench.report import style
-from linearbench.report.plots import (
-    MODE_TITLES,
-    SPEED,
-    Plot,
-    Quantity,
-    band_of,
-    draw_line,
-    machine_label,
-    mark_missing,
-    missing_handle,
-    times,
-)
+from linearbench.report.lines import draw_line, mark_missing, missing_handle
+from linearbench.report.plots import Plot, machine_label
+from linearbench.report.quantities import MODE_TITLES, SPEED, Quantity, band_of, times
 from linearbench.results.record import Record, Row
 
 

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import jinja2
 
-from linearbench.report.content import Table, describe, environments
-from linearbench.report.text import escape, markdown_table
+from linearbench.report import cliffs
+from linearbench.report.blocks import as_markdown
+from linearbench.report.content import describe, environments
+from linearbench.report.text import escape
 from linearbench.results.ownership import drafts, require_ours, seal
 from linearbench.results.record import Record
 from linearbench.results.table import write_results
@@ -24,7 +26,7 @@ def write_report(records: Sequence[Record], folder: Path) -> list[Path]:
 
 def _labels(records: Sequence[Record]) -> list[str]:
     """Each run's folder name, unless that lies outside the current folder."""
-    folders = [record.folder.resolve() for record in records]
+    folders = [(record.folder or Path()).resolve() for record in records]
     names = [folder.name if Path.cwd().resolve() in folder.parents else "run" for folder in folders]
     return [name if names.count(name) == 1 else f"{name} ({i})" for i, name in enumerate(names, 1)]
 
@@ -46,8 +48,9 @@ def _draw(records: Sequence[Record], folder: Path) -> list[Path]:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters.update(text=escape, table=_markdown, embedded=_embedded)
+    templates.filters.update(text=escape, table=lambda table: as_markdown([table]), embedded=_embedded)
     templates.filters["link"] = lambda path: path.relative_to(folder).as_posix()
+    templates.globals["why_faults"] = cliffs.WHY
     written = [plot.path for run in runs for plot in run.plots]
     for name in _PAGES:
         page = templates.get_template(f"{name}.jinja").render(runs=runs, environments=environments(runs))
@@ -55,11 +58,6 @@ def _draw(records: Sequence[Record], folder: Path) -> list[Path]:
         seal(folder / name)
         written.append(folder / name)
     return written + ([write_results(records[0], folder)] if len(records) == 1 else [])
-
-
-def _markdown(table: Table) -> str:
-    caption = f"**{escape(table.caption)}**\n\n" if table.caption else ""
-    return caption + markdown_table(table.header, [[cell.text for cell in row] for row in table.rows])
 
 
 def _embedded(png: Path) -> str:

@@ -1,5 +1,6 @@
 """The look that all plots share."""
 
+import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import matplotlib
 from matplotlib import ticker
 from matplotlib.axis import Axis
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 
 from linearbench.results.ownership import PNG_METADATA, seal
@@ -60,14 +61,35 @@ def look(layer: str, order: Sequence[str]) -> dict[str, Any]:
 
 
 def handles(layers: Iterable[str], order: Sequence[str]) -> list[Line2D]:
-    return [Line2D([], [], label=layer, **look(layer, order)) for layer in layers]
+    return [Line2D([], [], label=short(layer), **look(layer, order)) for layer in layers]
+
+
+def short(name: str) -> str:
+    return name if len(name) <= 40 else f"{name[:26]}…{name[-13:]}"
+
+
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows a plain Figure only once pyplot has chosen a back end."""
+        self.savefig(image := io.BytesIO(), format="png", dpi=100)
+        return image.getvalue()
+
+
+@contextmanager
+def canvas(size: tuple[float, float]) -> Iterator[Figure]:
+    """Draw inside this block, in our style whatever the caller's is."""
+    # `rc_context` would not put the back end back, and a Figure without pyplot needs none.
+    defaults = {
+        key: matplotlib.rcParamsDefault[key] for key in matplotlib.rcParamsDefault if key != "backend"
+    }
+    with matplotlib.rc_context(defaults | _RC):
+        yield _Figure(size, layout="constrained")
 
 
 @contextmanager
 def figure(path: Path, size: tuple[float, float]) -> Iterator[Figure]:
-    """Draw inside this block; the figure is then saved as `path` and as an SVG beside it."""
-    with matplotlib.rc_context(matplotlib.rcParamsDefault | _RC | {"backend": "agg"}):
-        drawing = Figure(size, layout="constrained")
+    """A canvas that is then saved as `path`, and as an SVG beside it."""
+    with canvas(size) as drawing:
         yield drawing
         path.parent.mkdir(parents=True, exist_ok=True)
         drawing.savefig(path.with_suffix(".png"), metadata=PNG_METADATA)
@@ -76,21 +98,23 @@ def figure(path: Path, size: tuple[float, float]) -> Iterator[Figure]:
         seal(path.with_suffix(".svg"))
 
 
-def legend(drawing: Figure, entries: list[Line2D]) -> None:
+def legend(drawing: Figure | SubFigure, entries: list[Line2D]) -> None:
     labels = [str(entry.get_label()) for entry in entries]
-    fitting = max(1, int(drawing.get_figwidth() / (0.55 + 0.062 * sum(map(len, labels)) / len(labels))))
+    fitting = max(
+        1, int(drawing.bbox.width / drawing.figure.dpi / (0.55 + 0.062 * sum(map(len, labels)) / len(labels)))
+    )
     rows = -(-len(entries) // fitting)
     drawing.legend(
         entries, labels, loc="outside lower center", ncols=-(-len(entries) // rows), columnspacing=1.3
     )
 
 
-def log_ticks(axis: Axis, unit: Callable[[float], str], short: bool = False) -> None:
+def log_ticks(axis: Axis, unit: Callable[[float], str], is_short: bool = False, most: int = 15) -> None:
     """Label a log axis in real units, at 1-2-5 if it spans too little for decades alone."""
     low, high = axis.get_view_interval()
-    span = (high / low) ** (2 if short else 1)
+    span = (high / low) ** (2 if is_short else 1)
     steps = (1,) if span > 400 else (1, 2, 5) if span > 6 else (1, 1.5, 2, 3, 5, 7)
-    axis.set_major_locator(ticker.LogLocator(subs=steps, numticks=15))
+    axis.set_major_locator(ticker.LogLocator(subs=steps, numticks=most))
     axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: unit(value)))
     axis.set_minor_locator(ticker.NullLocator())
 

@@ -1,39 +1,31 @@
 """The short table that ends a run."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 
-from linearbench.report.text import counted, plain_table
+from linearbench.report import answer, cliffs
+from linearbench.report.blocks import Block, Table
+from linearbench.report.text import counted
 from linearbench.results.case import Setting
-from linearbench.results.record import Record, Row
-from linearbench.results.table import factor, seconds, size
+from linearbench.results.record import Record, Row, by_setting
+from linearbench.results.table import seconds, size, speed
 
 _BATCHES_SHOWN = 3
 
 
-def by_setting(rows: Iterable[Row]) -> dict[Setting, list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[row.case.setting].append(row)
-    return dict(groups)
-
-
-def summary(record: Record) -> str:
-    parts = []
-    settings = by_setting(record.rows)
+def summary(record: Record) -> list[Block]:
+    blocks: list[Block] = [incomplete(record)] if record.pending else []
+    settings, is_noisy = by_setting(record.rows), False
     for setting, rows in settings.items():
         batches = sorted({row.case.batch for row in rows})
         if len(batches) > _BATCHES_SHOWN or len(settings) > 3:
-            shown = (
-                [batches[len(batches) // 2]]
-                if len(settings) > 3
-                else [batches[0], batches[len(batches) // 2], batches[-1]]
-            )
+            middle = batches[len(batches) // 2]
+            shown = [middle] if len(settings) > 3 else [batches[0], middle, batches[-1]]
             rows = [row for row in rows if row.case.batch in shown]
-        parts.append(f"{setting}: time, ratio to {setting.reference}, peak memory\n{_table(rows)}")
-    if any("~" in part for part in parts):
-        parts.append("~ marks a noisy ratio: its 95% interval is wider than ±10%.")
-    return "\n\n".join([*parts, *filter(None, ["\n".join(remarks(record))])])
+        blocks.append(_table(setting, rows))
+        is_noisy |= any(row.noisy for row in rows)
+    if is_noisy:
+        blocks.append("~ marks a noisy speed: its 95% interval is wider than ±10%.")
+    return [*blocks, *answer.sentences(record), *cliffs.sentences(record.rows)[:3], *remarks(record)]
 
 
 def remarks(record: Record) -> list[str]:
@@ -52,25 +44,26 @@ def remarks(record: Record) -> list[str]:
             f"{', '.join(own)}: checked against a copy of itself, so its formula was not checked. "
             "Only its cost is shown, since no other layer here can replace it."
         )
-    return ([incomplete(record)] if record.pending else []) + lines
+    return lines
 
 
 def incomplete(record: Record) -> str:
     unfinished = f"{record.pending} of {len(record.rows)} cases are unfinished"
-    return f"This run is incomplete: {unfinished}. --resume finishes it."
+    can_resume = record.folder and record.command.startswith("linearbench run")
+    return f"This run is incomplete: {unfinished}.{' --resume finishes it.' if can_resume else ''}"
 
 
-def _table(rows: list[Row]) -> str:
+def _table(setting: Setting, rows: list[Row]) -> Table:
     modes = list(dict.fromkeys(row.case.mode for row in rows))
     cells: dict[tuple[int, str], dict[str, list[str]]] = defaultdict(dict)
     for row in rows:
-        figures = [seconds(row.time_s), "~" * row.noisy + factor(row.ratio), size(row.peak_bytes)]
-        cells[row.case.batch, row.case.layer][row.case.mode] = (
-            figures if row.status == "ok" else [row.status, "", ""]
-        )
-    header = ["batch", "layer", *(cell for mode in modes for cell in (mode, "ratio", "peak"))]
+        time = seconds(row.time_s) if row.time_s or row.status == "ok" else row.status
+        figures = [time, "~" * row.noisy + speed(row.ratio), size(row.peak_bytes)]
+        cells[row.case.batch, row.case.layer][row.case.mode] = figures
+    header = ["batch", "layer", *(cell for mode in modes for cell in (mode, "speed", "peak"))]
     body = [
         [str(batch), layer, *(cell for mode in modes for cell in found.get(mode, ["", "", ""]))]
         for (batch, layer), found in cells.items()
     ]
-    return plain_table(header, body, left=2)
+    caption = f"{setting}: time of a call, times as fast as {setting.reference}, peak memory"
+    return Table(caption, header, body, left=2)

@@ -32,3 +32,15 @@ def escape(text: object) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
+
+
+def span(first: str, last: str) -> str:
+    return first if first == last else f"{first} to {last}"
+
+
+def mode_name(mode: str) -> str:
+    return mode.replace("_", " + ")

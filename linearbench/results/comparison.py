@@ -1,14 +1,41 @@
-"""Two runs, case by case."""
+"""Two runs or two versions of a layer, case by case."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 
 from linearbench.errors import UsageError
+from linearbench.results import drift
 from linearbench.results.case import Case
 from linearbench.results.record import FAILED, Record, Row
+from linearbench.results.verdicts import Verdict
 
-REGRESSIONS = ("slower", "more memory", "missing", "failing")
+OLD, NEW = "old", "new"  # the labels of two versions that are timed in turns
 _MEMORY_SLACK = 1024  # bytes; one more scalar or an empty tensor is no regression
+
+Interval = tuple[float, float, float]  # low, value, high
+
+
+class Speed(StrEnum):
+    FASTER = "faster"
+    SAME = "same"
+    SLOWER = "slower"
+    INCONCLUSIVE = "inconclusive"
+    # With these there are no two times to compare.
+    REFERENCE = "reference"
+    MISSING = "missing"
+    FAILING = "failing"
+    NEW = "new"
+    NO_FIGURE = "no figure"
+    OTHER_MODE = "other mode"
+
+
+class Memory(StrEnum):
+    LESS = "less memory"
+    SAME = "same"
+    MORE = "more memory"
+    UNKNOWN = ""
 
 
 @dataclass(frozen=True)
@@ -16,33 +43,63 @@ class Change:
     case: Case
     old: Row | None
     new: Row | None
-    # "faster", "same", "slower", "inconclusive" or "reference"; else "missing", "failing", "new", "no figure"
-    # or "other mode"
-    speed: str
-    memory: str = ""  # "less memory", "same" or "more memory"
-    interval: tuple[float, float, float] | None = None  # new ratio over old: low, value, high
+    speed: Speed
+    memory: Memory = Memory.UNKNOWN
+    interval: Interval | None = None  # of the new time over the old
+    hidden_by_drift: bool = False  # the runs' own intervals alone would call it slower or faster
 
     @property
     def regressed(self) -> bool:
-        return self.speed in REGRESSIONS or self.memory in REGRESSIONS
+        return self.speed in (Speed.SLOWER, Speed.MISSING, Speed.FAILING) or self.memory == Memory.MORE
 
 
-def compare(old: Record, new: Record, threshold: float) -> list[Change]:
+@dataclass(frozen=True)
+class Outcome:
+    changes: list[Change]
+    threshold: float
+    versions: tuple[str, str] | None = None  # their SPECs, if two layers were timed in turns
+    verdicts: Sequence[Verdict] = ()
+    interrupted: bool = False
+    runs: tuple[Record, Record] | None = None  # if two stored runs were compared
+
+    @property
+    def new_fails(self) -> bool:
+        """Whether a new version is wrong or raises, even where the old one does too."""
+        rows = [change.new for change in self.changes if change.new and self.versions]
+        failures = [v for v in self.verdicts if v.layer == NEW and not v.passes(strict=False)]
+        return bool(failures) or any(row.status in FAILED for row in rows)
+
+
+def of_runs(old: Record, new: Record, threshold: float) -> Outcome:
     before, after = ({row.case: row for row in record.rows} for record in (old, new))
     if not before.keys() & after.keys():
         unlike = [
             f for f in Case._fields if not {getattr(c, f) for c in before} & {getattr(c, f) for c in after}
         ]
         reason = f": they differ in {', '.join(unlike)}" if unlike else ""
-        raise UsageError(f"{old.folder} and {new.folder} share no case{reason}")
-    changes = [_change(case, before.get(case), after.get(case), threshold) for case in before | after]
-    if (old.version == 1) == (new.version == 1):
-        return changes
-    # Format 1 timed `forward` in training mode, and later ones time it in eval, which may be other work.
-    return [
-        Change(c.case, c.old, c.new, "other mode") if c.case.mode == "forward" and c.memory else c
-        for c in changes
-    ]
+        names = f"{old.folder} and {new.folder}" if old.folder and new.folder else "the two runs"
+        raise UsageError(f"{names} share no case{reason}")
+    changes = [_between_runs(case, before.get(case), after.get(case), threshold) for case in before | after]
+    if (old.version == 1) != (new.version == 1):
+        # Format 1 timed `forward` in training mode, and later ones time it in eval, which may be other work.
+        changes = [
+            Change(c.case, c.old, c.new, Speed.OTHER_MODE) if c.case.mode == "forward" and c.memory else c
+            for c in changes
+        ]
+    return Outcome(changes, threshold, runs=(old, new))
+
+
+def between_versions(record: Record, threshold: float) -> list[Change]:
+    """From one run in which `NEW` was timed beside `OLD`. An unfinished case is left out."""
+    rows, changes = {row.case: row for row in record.rows}, []
+    for new in (row for row in record.rows if row.case.layer == NEW and row.status != "pending"):
+        old = rows[new.case._replace(layer=OLD)]
+        if lack := _lack(old, new):
+            changes.append(Change(new.case, old, new, lack))
+        else:
+            speed = _speed(interval := _interval(new), threshold)
+            changes.append(Change(new.case, old, new, speed, _memory(old, new, threshold), interval))
+    return changes
 
 
 def environment_changes(old: Record, new: Record) -> dict[str, tuple[object, object]]:
@@ -52,38 +109,58 @@ def environment_changes(old: Record, new: Record) -> dict[str, tuple[object, obj
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def _change(case: Case, old: Row | None, new: Row | None, threshold: float) -> Change:
-    if new is None:
-        return Change(case, old, new, "missing")
-    if new.status in FAILED and (old is None or old.status not in FAILED):
-        return Change(case, old, new, "failing")
-    if old is None or old.status != "ok":
-        return Change(case, old, new, "new" if new.status == "ok" else "no figure")
-    if new.status != "ok" or (old.ratio and not new.ratio):
-        return Change(case, old, new, "failing" if new.status == "out_of_memory" else "missing")
+def _between_runs(case: Case, old: Row | None, new: Row | None, threshold: float) -> Change:
+    if lack := _lack(old, new):
+        return Change(case, old, new, lack)
+    assert old and new
+    if old.ratio and not new.ratio:
+        return Change(case, old, new, Speed.MISSING)
     memory = _memory(old, new, threshold)
     if case.layer == case.reference:
-        return Change(case, old, new, "reference", memory)
-    if not (
-        old.ratio and old.ratio_low and old.ratio_high and new.ratio and new.ratio_low and new.ratio_high
-    ):
-        return Change(case, old, new, "inconclusive", memory)
+        return Change(case, old, new, Speed.REFERENCE, memory)
+    if not ((before := _interval(old)) and (after := _interval(new)) and old.time_s and new.time_s):
+        return Change(case, old, new, Speed.INCONCLUSIVE, memory)
     # The runs are independent, so the half-widths of their log intervals add in quadrature.
-    margin = (
-        math.hypot(math.log(old.ratio_high / old.ratio_low), math.log(new.ratio_high / new.ratio_low)) / 2
+    margin = math.hypot(*(math.log(high / low) for low, _, high in (before, after))) / 2
+    narrow, wide = (
+        (after[1] / before[1] * math.exp(-own), after[1] / before[1], after[1] / before[1] * math.exp(own))
+        for own in (margin, margin + drift.allowance(old, new))
     )
-    value, limit = new.ratio / old.ratio, 1 + threshold
-    low, high = value * math.exp(-margin), value * math.exp(margin)
+    speed = _speed(wide, threshold)
+    is_hidden = speed == Speed.INCONCLUSIVE and _speed(narrow, threshold) in (Speed.SLOWER, Speed.FASTER)
+    return Change(case, old, new, speed, memory, wide, is_hidden)
+
+
+def _lack(old: Row | None, new: Row | None) -> Speed | None:
+    """Why one side has no figures."""
+    if new is None:
+        return Speed.MISSING
+    if new.status in FAILED and (old is None or old.status not in FAILED):
+        return Speed.FAILING
+    if old is None or old.status != "ok":
+        return Speed.NEW if new.status == "ok" else Speed.NO_FIGURE
+    if new.status != "ok":
+        return Speed.FAILING if new.status == "out_of_memory" else Speed.MISSING
+    return None
+
+
+def _interval(row: Row) -> Interval | None:
+    return (
+        (row.ratio_low, row.ratio, row.ratio_high) if row.ratio_low and row.ratio and row.ratio_high else None
+    )
+
+
+def _speed(interval: Interval | None, threshold: float) -> Speed:
+    low, _, high = interval or (0, 1, math.inf)
+    limit = 1 + threshold
     if low > limit or high < 1 / limit:
-        speed = "slower" if low > limit else "faster"
-    else:
-        speed = "same" if low >= 1 / limit and high <= limit else "inconclusive"
-    return Change(case, old, new, speed, memory, (low, value, high))
+        return Speed.SLOWER if low > limit else Speed.FASTER
+    return Speed.SAME if low >= 1 / limit and high <= limit else Speed.INCONCLUSIVE
 
 
-def _memory(old: Row, new: Row, threshold: float) -> str:
+def _memory(old: Row, new: Row, threshold: float) -> Memory:
     def grew(a: Row, b: Row) -> bool:
         pairs = (a.peak_bytes, b.peak_bytes), (a.saved_bytes, b.saved_bytes)
         return any((after or 0) > (before or 0) * (1 + threshold) + _MEMORY_SLACK for before, after in pairs)
 
-    return "more memory" if grew(old, new) else "less memory" if grew(new, old) else "same"
+    return Memory.MORE if grew(old, new) else Memory.LESS if grew(new, old) else Memory.SAME

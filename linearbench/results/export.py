@@ -1,13 +1,15 @@
 """The record in pytest-benchmark's terms: one entry a case, with every visit's blocks."""
 
 import json
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import pytest_benchmark
-from pytest_benchmark.stats import Stats
-
+from linearbench.results.ownership import drafts
 from linearbench.results.record import Record, Row
+from linearbench.results.table import write_results
+
+FILE_NAME = "benchmark.json"
 
 
 def entries(record: Record) -> list[dict[str, Any]]:
@@ -16,17 +18,21 @@ def entries(record: Record) -> list[dict[str, Any]]:
 
 def facts(record: Record) -> dict[str, Any]:
     """In place of pytest-benchmark's own, which name the host and the project's folder."""
-    commit = {"id": record.environment["commit"]}
+    commit = {"id": record.environment.get("commit")}
     return {"machine_info": record.environment, "commit_info": commit, "benchmarks": entries(record)}
 
 
-def write_json(record: Record, folder: Path) -> None:
-    """From the record, since pytest-benchmark knows nothing of a worker that crashed or was resumed."""
-    document = facts(record) | {"datetime": record.started, "version": pytest_benchmark.__version__}
-    (folder / "benchmark.json").write_text(json.dumps(document, separators=(",", ":")) + "\n")
+def write_tables(record: Record, folder: Path) -> None:
+    """This file and `results.csv`. pytest-benchmark's own would lack what a lost worker had measured."""
+    document = facts(record) | {"datetime": record.started, "version": version("pytest-benchmark")}
+    with drafts(folder) as draft:
+        (draft / FILE_NAME).write_text(json.dumps(document, separators=(",", ":")) + "\n")
+        write_results(record, draft)
 
 
 def _entry(row: Row) -> dict[str, Any]:
+    from pytest_benchmark.stats import Stats
+
     case, stats = row.case, Stats()
     for blocks, _ in row.visits:
         for block in blocks:

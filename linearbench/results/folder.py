@@ -38,12 +38,12 @@ def claimed(folder: Path) -> Iterator[None]:
                 path.rmdir()
 
 
-def make_room(folder: Path, names: Sequence[str], *, default: Path) -> Path | None:
+def make_room(folder: Path, names: Sequence[str], *, default: Path | None) -> Path | None:
     """Make sure that none of `names` is in the folder. Returns where its contents went, if anywhere.
 
     The command's `default` folder is emptied into a new one beside it. Any other is refused.
     """
-    if folder.resolve() != default.resolve():
+    if not default or folder.resolve() != default.resolve():
         if taken := [name for name in names if os.path.lexists(folder / name)]:
             raise UsageError(f"{folder} already holds {taken[0]}: choose another --out, or remove the folder")
         return None

@@ -6,13 +6,15 @@ can cost no more than the line being written.
 
 import json
 import os
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from linearbench.errors import DiskError, UsageError
 from linearbench.results import schema
-from linearbench.results.case import Case
+from linearbench.results.case import Case, Setting
 from linearbench.results.ownership import scratch
 
 FILE_NAME = "record.jsonl"
@@ -44,6 +46,9 @@ class Row:
     error_over_bound: float | None = None
     checked_against: str = ""  # "self", if not the reference: then the two compute different things
     one_product: bool = True  # its work is one operation for each row, input and output
+    page_faults: int | None = None  # in one call
+    kept_pages_s: float | None = None  # of a call while malloc keeps its pages, if it has many faults
+    handover_s: float | None = None  # the state of the cores while it was timed; see measure/handover.py
     spent_s: float = 0.0
     visits: list[Visit] = field(default_factory=list)
 
@@ -54,13 +59,14 @@ class Row:
 
 @dataclass
 class Record:
-    folder: Path
+    folder: Path | None  # None if it lives in memory only
     started: str
     command: str
     options: dict[str, Any]
     environment: dict[str, Any]
     layers: list[str]  # every formulation, then the user's layers; a position is a colour in plots
     rows: list[Row]
+    descriptions: dict[str, str] = field(default_factory=dict)  # by layer, from its docstring
     ceilings: dict[str, float] = field(default_factory=dict)  # GFLOP/s, by `ceiling_key`
     sources: set[str] = field(default_factory=set)  # digests of the code that the layers imported
     version: int = VERSION
@@ -84,29 +90,44 @@ class Record:
 
     def append(self, **event: Any) -> None:
         """Put an event on disk, then into this object."""
-        try:
-            with (self.folder / FILE_NAME).open("ab") as file:
-                file.write(_line(event))
-                if "status" in event:
-                    file.flush()
-                    os.fsync(file.fileno())
-        except OSError as error:
-            raise DiskError(f"cannot write to {self.folder}: {error.strerror}") from error
+        if self.folder:
+            try:
+                with (self.folder / FILE_NAME).open("ab") as file:
+                    file.write(_line(event))
+                    if "status" in event:
+                        file.flush()
+                        os.fsync(file.fileno())
+            except OSError as error:
+                raise DiskError(f"cannot write to {self.folder}: {error.strerror}") from error
         self.apply(event)
+
+
+def by_setting(rows: Iterable[Row]) -> dict[Setting, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.case.setting].append(row)
+    return dict(groups)
 
 
 def ceiling_key(case: Case) -> str:
     return f"{case.device}/{case.dtype}/{case.threads}"
 
 
-def create(record: Record) -> None:
-    header = {
-        name: getattr(record, name) for name in ("started", "command", "options", "environment", "layers")
-    }
+def write(record: Record, folder: Path) -> None:
+    """All that a record holds so far, in one step."""
+    names = "version", "started", "command", "options", "environment", "layers", "descriptions"
     cases = [row.case if row.case.input_shape else row.case[:-1] for row in record.rows]
-    with scratch(record.folder) as draft:
-        (draft / FILE_NAME).write_bytes(_line({"version": record.version, **header, "cases": cases}))
-        (draft / FILE_NAME).replace(record.folder / FILE_NAME)
+    lines = [{name: getattr(record, name) for name in names} | {"cases": cases}]
+    for index, row in enumerate(record.rows):
+        blank = vars(Row(row.case, visits=row.visits))
+        facts = {name: value for name, value in vars(row).items() if value != blank[name]}
+        lines += [{"case": index, "visit": visit} for visit in row.visits]
+        lines += [{"case": index, **facts}] if facts else []
+    if record.ceilings or record.sources:
+        lines.append({"ceilings": record.ceilings, "sources": sorted(record.sources)})
+    with scratch(folder) as draft:
+        (draft / FILE_NAME).write_bytes(b"".join(map(_line, lines)))
+        (draft / FILE_NAME).replace(folder / FILE_NAME)
 
 
 def drop_torn_line(folder: Path) -> None:

@@ -1,7 +1,7 @@
 """What each line of a record may hold, so that damage is named on loading and never met later."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypedDict
 
 import msgspec
 from msgspec import Meta
@@ -65,6 +65,7 @@ class _Header(TypedDict):
     options: _Options
     environment: dict[str, str | bool | int | dict[str, str] | None]
     layers: list[str]
+    descriptions: NotRequired[dict[str, str]]
     cases: list[_Case]
 
 
@@ -82,8 +83,8 @@ _EVENT_FIELDS: dict[str, Any] = {
     "visit": tuple[Annotated[list[Positive], Meta(min_length=1)], list[Positive]],
     "ceilings": dict[str, Positive],
     "sources": list[str],
-    **dict.fromkeys(_TIMES | _RATIOS, Positive),
-    **dict.fromkeys(("peak_bytes", "saved_bytes", "outside_bytes"), Bytes | None),
+    **dict.fromkeys(_TIMES | _RATIOS | {"kept_pages_s", "handover_s"}, Positive),
+    **dict.fromkeys(("peak_bytes", "saved_bytes", "outside_bytes", "page_faults"), Bytes | None),
 }
 _Event = msgspec.defstruct(
     "Event", [(name, kind, msgspec.UNSET) for name, kind in _EVENT_FIELDS.items()], forbid_unknown_fields=True

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, median, quantiles, stdev
-from typing import NamedTuple
+from statistics import fmean, geometric_mean, median, quantiles, stdev
+from typing import Any, NamedTuple
 
 from scipy.special import stdtrit
 
 from linearbench.results.record import Visit
 
 FEWEST_VISITS, ENOUGH_VISITS, MOST_VISITS = 3, 12, 20
+_FEWEST_GATE_VISITS = 8
+_GATE_BUDGETS = 10  # what a case may take while its verdict is open
 TIGHT, NOISY = 0.0075, 0.10  # half-widths of an interval
 
 
@@ -23,7 +25,7 @@ class Ratio(NamedTuple):
         return math.sqrt(self.high / self.low) - 1
 
 
-def ratio(visits: Sequence[Visit]) -> Ratio:
+def ratio(visits: Sequence[Visit], confidence: float = 0.95) -> Ratio:
     """The layer's time over the reference's, from at least two visits.
 
     Blocks of one visit share buffers and a moment's load, so a visit counts as one observation.
@@ -36,7 +38,7 @@ def ratio(visits: Sequence[Visit]) -> Ratio:
     error = stdev(winsorized) * math.sqrt(
         len(logs) * (len(logs) - 1) / (len(kept) * (len(kept) - 1) * len(logs))
     )
-    centre, margin = fmean(kept), float(stdtrit(len(kept) - 1, 0.975)) * error
+    centre, margin = fmean(kept), float(stdtrit(len(kept) - 1, (1 + confidence) / 2)) * error
     return Ratio(math.exp(centre), math.exp(centre - margin), math.exp(centre + margin))
 
 
@@ -45,6 +47,27 @@ def times(visits: Sequence[Visit]) -> tuple[float, float, float]:
     blocks = [block for layer, _ in visits for block in layer]
     low, middle, high = quantiles(blocks, method="inclusive") if len(blocks) > 1 else blocks * 3
     return low, middle, high
+
+
+def figures(visits: Sequence[Visit], is_reference: bool) -> dict[str, Any]:
+    """Those of a row's time and ratio that these visits give."""
+    found = dict(zip(("time_low_s", "time_s", "time_high_s"), times(visits), strict=True)) if visits else {}
+    is_noisy = False
+    if visits and (is_reference or (len(visits) > 1 and are_paired(visits))):
+        own = Ratio(1.0, 1.0, 1.0) if is_reference else ratio(visits)
+        found |= {"ratio": own.value, "ratio_low": own.low, "ratio_high": own.high}
+        is_noisy = own.half_width > NOISY
+    return {name: float(f"{value:.5g}") for name, value in found.items()} | {"noisy": is_noisy}
+
+
+def typical(seconds: Sequence[float]) -> float:
+    """Their geometric mean, trimmed as a ratio's visits are."""
+    cut = len(seconds) // 5
+    return float(f"{geometric_mean(sorted(seconds)[cut : len(seconds) - cut]):.4g}")
+
+
+def are_paired(visits: Sequence[Visit]) -> bool:
+    return bool(visits) and all(reference for _, reference in visits)
 
 
 def reference_time(visits: Sequence[Visit]) -> float:
@@ -58,4 +81,17 @@ def is_settled(visits: Sequence[Visit], spent_s: float, budget_s: float) -> bool
         return True
     # Only every fourth visit, since each look is a chance to stop on a lucky interval.
     looks = len(visits) >= ENOUGH_VISITS and len(visits) % 4 == 0
-    return looks and all(reference for _, reference in visits) and ratio(visits).half_width <= TIGHT
+    return looks and are_paired(visits) and ratio(visits).half_width <= TIGHT
+
+
+def is_decided(visits: Sequence[Visit], spent_s: float, budget_s: float, threshold: float) -> bool:
+    """Whether to stop sampling two versions: it is clear on which side of the threshold their ratio lies."""
+    if len(visits) < _FEWEST_GATE_VISITS:
+        return False
+    # Stricter than the verdict's interval, since each look is a chance to stop on a lucky one.
+    _, low, high = ratio(visits, 0.999)
+    limit = 1 + threshold
+    if low > limit or high < 1 / limit or (high <= limit and (low >= 1 / limit or spent_s >= budget_s)):
+        return True
+    is_spent = spent_s >= _GATE_BUDGETS * budget_s and len(visits) >= ENOUGH_VISITS
+    return is_spent or len(visits) >= _GATE_BUDGETS * MOST_VISITS

@@ -13,7 +13,7 @@ COLUMNS = (
     *("layer", "device", "dtype", "threads", "in_features", "out_features", "batch", "mode", "status"),
     *("time_s", "ratio", "ratio_low", "ratio_high", "peak_bytes", "saved_bytes", "outside_bytes"),
     *("time_low_s", "time_high_s", "noisy", "gflops", "backend", "reference", "error_over_bound", "detail"),
-    *("input_shape", "checked_against"),
+    *("input_shape", "checked_against", "page_faults", "kept_pages_s"),
 )
 
 
@@ -49,9 +49,11 @@ def size(value: float | None) -> str:
     return _scaled(value, ((1e15, "PB"), (1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")))
 
 
-def factor(value: float | None) -> str:
-    if value is None:
+def speed(ratio: float | None) -> str:
+    """From a ratio of times. Wherever we write ×, it means "times as fast"."""
+    if not ratio:
         return ""
+    value = 1 / ratio
     return f"{value:.0f}×" if value >= 99.5 else f"{value:.2f}×" if 0.1 <= value < 10 else f"{value:.3g}×"
 
 

@@ -1,16 +1,15 @@
 """What `check` found, as plain data."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from linearbench.errors import UsageError
 from linearbench.results import schema
 from linearbench.results.case import SELF
+from linearbench.results.notes import Note
 
 FILE_NAME = "agreement.json"  # `report` shows a file of this name that lies beside a run
 VERSION = 2
@@ -39,7 +38,7 @@ class Verdict:
     repeats: bool | None = None
     batch_invariant: bool | None = None
     error_by_width: list[tuple[schema.Count, schema.Amount, schema.Positive]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    noted: dict[Note, str] = field(default_factory=dict)  # with what each note is about, if anything
 
     def having(self, *outcomes: str) -> list[Finding]:
         return [finding for finding in self.findings if finding.outcome in outcomes]
@@ -54,19 +53,23 @@ class Verdict:
         return not self.having("fail", *["limited"] * strict)
 
 
-def dump(
-    verdicts: Sequence[Verdict], layers: Sequence[str], strict: bool, environment: dict[str, Any]
-) -> str:
-    entries = [{"outcome": verdict.outcome, **asdict(verdict)} for verdict in verdicts]
-    passed = all(verdict.passes(strict) for verdict in verdicts)
-    head = {
-        "version": VERSION,
-        "passed": passed,
-        "strict": strict,
-        "environment": environment,
-        "layers": layers,
-    }
-    return json.dumps({**head, "verdicts": entries}, indent=1) + "\n"
+class Reproduction(NamedTuple):
+    """The worked example of the notebook that we implement, as one formulation gives it."""
+
+    layer: str
+    output: str
+    first_weight_row: str
+    as_published: bool
+
+
+@dataclass
+class Preamble:
+    """What a check knows before its first trial."""
+
+    layers: list[str] = field(default_factory=list)  # in the order that gives each its colour
+    environment: dict[str, Any] = field(default_factory=dict)
+    examples: list[Reproduction] = field(default_factory=list)
+    asked_devices: tuple[str, ...] = ()
 
 
 @dataclass

@@ -1,8 +1,9 @@
 """Take each case from prediction, through its check and memory pass, to a settled time."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from time import perf_counter
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,39 +12,45 @@ from linearbench.agreement.judging import Mismatch
 from linearbench.errors import DiskError, one_line
 from linearbench.measure import allocator, machine, memory
 from linearbench.measure.ceiling import ceiling
-from linearbench.measure.clock import Pair, Stopwatch
+from linearbench.measure.clock import Stopwatch
 from linearbench.measure.environment import environment
 from linearbench.measure.forecast import Cost, Forecast
+from linearbench.measure.handover import handover_s
+from linearbench.measure.paging import time_with_pages_kept
 from linearbench.measure.steps import Step
 from linearbench.results import statistics
 from linearbench.results.case import Case
 from linearbench.results.record import FAILED, SKIPPED, Row, ceiling_key
 from linearbench.results.table import size
-from linearbench.running.job import Activity, Job
 from linearbench.running.roster import Roster
+from linearbench.running.run_job import RunJob
+from linearbench.running.schedule import Repeat, Series, repeat_plainly
+from linearbench.running.supervisor import Activity, Send
 from linearbench.subjects.sources import SourceChanged
 
 
 class Bench:
     """Everything that it learns goes straight into the record."""
 
-    def __init__(self, job: Job, roster: Roster, cases: list[Case], announce: Callable[[Activity], None]):
-        self._job, self._roster, self._announce = job, roster, announce
+    def __init__(self, job: RunJob, roster: Roster, cases: list[Case], send: Send):
+        self._job, self._roster, self._send = job, roster, send
         self._budget_s, max_call_s = job.options.limits()
         self._forecast = Forecast(max_call_s)
         self._checked: dict[Case, tuple[float | None, str] | Mismatch] = {}
         self._call_s: dict[Case, float] = {}
         self._saved: dict[Case, int] = {}
-        self._last_visited: Case | None = None
-        self.progress = 0.0
+        self._series: dict[Case, Series] = {}
+        self._handovers: dict[Case, list[float]] = defaultdict(list)
+        self._last_run: Case | None = None
+        send(Activity())
         facts = environment(job.options.seed, job.options.tf32) | {"layer_files": roster.layer_files or None}
-        self.record, self.remark = job.open_record(cases, roster.names, facts)
-        self._note_sources()
+        self.record = job.open_record(send, cases, roster.descriptions, facts)
         self._index = {row.case: index for index, row in enumerate(self.record.rows)}
-        for casualty in job.casualties:
-            for row in self.record.rows:
-                if row.status == "pending" and casualty.takes(row.case):
-                    self._note(row.case, status=casualty.status, detail=casualty.explain(row.case))
+        self._done = sum(map(_share_done, self.record.rows))
+        self._note_sources()
+        for case in filter(self.is_open, self._index):
+            if fate := job.fate(case):
+                self._note(case, status=fate[0], detail=fate[1])
 
     def row(self, case: Case) -> Row:
         return self.record.rows[self._index[case]]
@@ -52,8 +59,7 @@ class Bench:
         return case in self._index and self.row(case).status == "pending"
 
     def is_slow(self, case: Case) -> bool:
-        """Whether its visits should follow one another, since each would need a warm-up otherwise."""
-        return self._call_s.get(case, 0) > self._budget_s / 4
+        return case in self._series and self._series[case].is_slow
 
     def admit(self, case: Case) -> None:
         """Predict, check and weigh a case. Any of the three may end it."""
@@ -83,50 +89,75 @@ class Bench:
             }
             self._note(case, **figures, backend=used.backend, error_over_bound=share, detail=remark)
 
-    def visit(self, case: Case, repeat: Callable[[Callable[[], None], int], Any]) -> None:
-        """Time a few rounds, through `repeat(one_round, count)`. Closes the case if that settles it."""
-        row = self.row(case)
+    def visit(self, case: Case, repeat: Repeat = repeat_plainly) -> None:
+        """Admit a case if that is still to do, and time a few rounds. Closes it if that settles it."""
+        self.admit(case)
+        row, partner = self.row(case), case._replace(layer=case.reference)
+        if not self.is_open(case):
+            return
+        if self._job.gate and partner == case:  # the old version gets its time beside the new one
+            self.close(case)
+            return
         with self._attempt(case):
-            start = perf_counter()
-            partner = case._replace(layer=case.reference)
             # A reference that does not fit, or that fails, leaves the layer a time but no ratio.
             alone = partner == case or (
                 partner in self._index and self.row(partner).status in SKIPPED + FAILED
             )
-            layer, *others = self._roster.steps(case, paired=not alone)
-            pair = Pair(layer, next(iter(others), None), len(row.visits), self._budget_s)
-            known = [self._call_s.get(own) for own in (case, partner)]
-            just_ran, self._last_visited = self._last_visited == case, case
-            with allocator.fresh_large_blocks(row.peak_bytes or 0), pair.warm(known, just_ran) as rounds:
-                repeat(pair.round, rounds)
+            series = self._series_of(case, partner)
+            just_ran, self._last_run = self._last_run == case, case
+            steps = partial(self._roster.steps, case, paired=not alone, turn=len(row.visits))
+            with allocator.fresh_large_blocks(row.peak_bytes or 0):
+                series.visit(steps, just_ran, repeat)
             if case not in self._call_s:  # weighed before the run was interrupted
                 self._note_sources()
-            self._call_s[case] = min(pair.visit[0])
-            self._note(case, visit=pair.visit, spent_s=round(row.spent_s + perf_counter() - start, 4))
-            if statistics.is_settled(row.visits, row.spent_s, self._budget_s):
+            self._call_s[case] = min(series.visits[-1][0])
+            self._note(
+                case,
+                visit=series.visits[-1],
+                spent_s=round(series.spent_s, 4),
+                page_faults=series.page_faults,
+            )
+            if case.device == "cpu" and case.threads > 1 and not self._job.gate:
+                self._handovers[case].append(handover_s())
+            if series.is_settled:
+                self._time_without_faults(case)
                 self.close(case)
 
     def close(self, case: Case) -> None:
-        row, figures = self.row(case), dict[str, Any]()
-        ratio = None
-        if row.visits:
-            figures["time_low_s"], figures["time_s"], figures["time_high_s"] = statistics.times(row.visits)
-            if case.layer == case.reference:
-                ratio = statistics.Ratio(1.0, 1.0, 1.0)
-            elif all(reference for _, reference in row.visits):
-                ratio = statistics.ratio(row.visits)
-        figures |= dict(zip(("ratio", "ratio_low", "ratio_high"), ratio or (), strict=False))
-        figures = {name: float(f"{value:.5g}") for name, value in figures.items()}
-        figures["noisy"] = ratio is not None and ratio.half_width > statistics.NOISY
-        self._note(case, status="ok", **figures)
+        visits = self.row(case).visits
+        if self._job.gate and statistics.are_paired(visits):
+            old = case._replace(layer=case.reference)
+            self._note(old, **statistics.figures([(blocks, []) for _, blocks in visits], is_reference=True))
+        if trips := self._handovers.pop(case, None):
+            self._note(case, handover_s=statistics.typical(trips))
+        self._note(case, status="ok", **statistics.figures(visits, case.layer == case.reference))
+        self._series.pop(case, None)
 
-    def measure_ceiling(self, case: Case) -> None:
-        if ceiling_key(case) not in self.record.ceilings:
-            self._announce(Activity("", None, self.progress))
+    def end_setting(self, cases: Sequence[Case]) -> None:
+        case = cases[0]
+        self._roster.release()
+        is_timed = any(self.row(own).gflops for own in cases)
+        if is_timed and not self._job.gate and ceiling_key(case) not in self.record.ceilings:
+            self._send(Activity())
             with machine.settings(case.device, case.threads, self._job.options.tf32):
                 gflops = ceiling(case.device, getattr(torch, case.dtype))
             if gflops:
                 self.record.append(ceilings={ceiling_key(case): round(gflops, 1)})
+
+    def _series_of(self, case: Case, partner: Case) -> Series:
+        if case not in self._series:
+            row, gate = self.row(case), self._job.gate
+            calls_s = [self._call_s.get(own) for own in (case, partner)]
+            threshold = gate.threshold if gate else None
+            self._series[case] = Series(self._budget_s, threshold, calls_s, list(row.visits), row.spent_s)
+        return self._series[case]
+
+    def _time_without_faults(self, case: Case) -> None:
+        row = self.row(case)
+        if row.page_faults and case.device == "cpu" and not self._job.gate:
+            held = (row.peak_bytes or 0) + (row.saved_bytes or 0)
+            if seconds := time_with_pages_kept(lambda: self._roster.steps(case)[0], row.page_faults, held):
+                self._note(case, kept_pages_s=seconds)
 
     def _check(self, case: Case) -> tuple[float | None, str]:
         """Once for both of the modes that have gradients."""
@@ -163,9 +194,9 @@ class Bench:
 
     @contextmanager
     def _attempt(self, case: Case) -> Iterator[None]:
-        self._announce(Activity(case.layer, case, self.progress))
+        self._send(Activity(case.layer, case, case.name, self._done / len(self.record.rows)))
         try:
-            with machine.settings(case.device, case.threads, self._job.options.tf32):
+            with machine.settings(case.device, case.threads, self._job.options.tf32), machine.steady_state():
                 yield
         except Mismatch as mismatch:
             self._fail(case, "wrong", str(mismatch))
@@ -179,8 +210,17 @@ class Bench:
         self._note(case, status=status, detail=detail, peak_bytes=None, saved_bytes=None)
 
     def _note(self, case: Case, **facts: Any) -> None:
+        self._done -= _share_done(self.row(case))
         self.record.append(case=self._index[case], **facts)
+        self._done += _share_done(self.row(case))
 
     def _note_sources(self) -> None:
         if added := self._roster.sources.additions(self.record.sources):
             self.record.append(sources=added)
+
+
+def _share_done(row: Row) -> float:
+    """A guess, for the progress bar."""
+    if row.status != "pending":
+        return 1.0
+    return 0.0 if row.peak_bytes is None else 1 - 0.65 * 0.85 ** len(row.visits)

@@ -1,12 +1,11 @@
 """Run users' code in a child process, so that a crash or a hang is a result and not the end."""
 
-import importlib
 import multiprocessing
 import os
 import signal
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -21,8 +20,8 @@ class WorkerLost(Exception):
         self.status = status
 
 
-def messages(target: str, *args: Any, timeout: float) -> Iterator[Any]:
-    """Call "module:function" with a `send` function and `args` in a child, and yield what it sends.
+def messages(target: Callable[..., None], *args: Any, timeout: float) -> Iterator[Any]:
+    """Call `target` with a `send` function and `args` in a child, and yield what it sends.
 
     Raises `WorkerLost` if the child dies, or is silent for `timeout` seconds.
     """
@@ -56,13 +55,12 @@ def messages(target: str, *args: Any, timeout: float) -> Iterator[Any]:
         receiver.close()
 
 
-def _child(pipe: Connection, target: str, args: tuple[Any, ...]) -> None:
+def _child(pipe: Connection, target: Callable[..., None], args: tuple[Any, ...]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
     threading.Thread(target=_die_with_parent, daemon=True).start()
     os.dup2(2, 1)  # what a layer prints must not get into our tables
-    module, function = target.split(":")
     try:
-        getattr(importlib.import_module(module), function)(lambda item: pipe.send(("message", item)), *args)
+        target(lambda item: pipe.send(("message", item)), *args)
     except (UsageError, OSError) as error:
         pipe.send(("error", error))
     except Exception:

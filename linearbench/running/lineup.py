@@ -1,34 +1,43 @@
 """The layers of a run, what each is held to, and the cases that each can take."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 
-from linearbench.agreement.choosing import standard_for
+from torch import nn
+
+from linearbench.agreement.choosing import is_held_to_itself, standard_for
 from linearbench.agreement.probes import Shape
 from linearbench.agreement.standard import Standard
 from linearbench.errors import UsageError
 from linearbench.layers import FORMULATIONS
-from linearbench.measure.options import Options
 from linearbench.results.case import SELF, Case
+from linearbench.running.run_job import RunJob
 from linearbench.subjects import specs
 from linearbench.subjects.discovery import subject
 from linearbench.subjects.inputs import Example
+from linearbench.subjects.operators import require_own_operators
 from linearbench.subjects.subject import Subject
 
 
 class Lineup:
-    """`begin` is told each layer's name before its code runs. The `lost` ones took a process down then."""
+    """`begin` is told each layer's name before its code runs."""
 
-    def __init__(self, options: Options, lost: Collection[str], begin: Callable[[str], None]):
-        self._options, self._begin, self._lost = options, begin, lost
-        self.specs = options.specs(list(FORMULATIONS))
+    def __init__(self, job: RunJob, begin: Callable[[str], None]):
+        self._options = options = job.options
+        self._begin, self._lost, self._is_gate = begin, job.lost_while_loading(), bool(job.gate)
+        self.held_to = job.gate.held_to if job.gate else options.reference  # empty for the default
+        # Two versions are timed beside each other, and checked against a third layer.
+        third = ["linear" if self.held_to in ("", SELF) else self.held_to] if job.gate else []
+        self.specs = options.specs(list(FORMULATIONS), *third)
+        self._third = self.specs[third[0]] if third else None
         self._chosen = {self.specs[spec] for spec in options.layers}
-        self._example = Example.of(options.input_shape) if options.input_shape else None
+        given = options.input_shape if job.example_input is None else job.example_input
+        self._example = Example.of(given) if options.input_shape else None
         self._subjects: dict[str, Subject] = {}
         self._standards: dict[tuple[object, ...], Standard] = {}
         outputs = options.shapes[0][1] if options.shapes else None
         # Those built as written come first, and lend their number of outputs to the others.
-        for spec in sorted(self.specs, key=lambda spec: not specs.arguments(spec).positional):
-            if (name := self.specs[spec]) not in lost:
+        for spec in sorted(self.specs, key=lambda spec: not _is_as_written(spec)):
+            if (name := self.specs[spec]) not in self._lost:
                 begin(name)
                 found = subject(spec, name, None if spec in FORMULATIONS else self._example, outputs)
                 self._subjects[name], outputs = found, outputs or (found.widths[1] if found.example else None)
@@ -42,12 +51,24 @@ class Lineup:
         if self._example and options.shapes and set(options.shapes) != widths:
             found_widths = ", ".join(f"{width}x{outputs}" for width, outputs in sorted(widths))
             raise UsageError(f"--input-shape and the layer give the widths {found_widths}: leave --shape out")
+        if job.gate and len({own.widths for own in self._subjects.values() if own.example}) > 1:
+            raise UsageError("the two versions give different numbers of outputs on this input")
+        require_own_operators(own.maker.home for own in self._subjects.values())
+
+    def descriptions(self) -> dict[str, str]:
+        """The first line of each layer's own docstring, for the report."""
+        return {
+            name: self._subjects[name].maker.summary if name in self._subjects else ""
+            for name in self.specs.values()
+        }
 
     def standard(self, case: Case) -> Standard:
         widths = case.in_features, case.out_features
         if (key := (case.layer, case.reference, self._example and widths)) not in self._standards:
             self._begin(case.layer)
-            layer, other = (self._placed(name, widths) for name in (case.layer, case.reference))
+            layer, other = (
+                self._placed(name, widths) for name in (case.layer, self._third or case.reference)
+            )
             options, reference = self._options, SELF if self._is_held_to_itself(layer) else other
             self._standards[key] = standard_for(layer, reference, options.seed, options.tf32)
         return self._standards[key]
@@ -62,7 +83,8 @@ class Lineup:
             return  # it runs wherever a layer needs it
         layer = self._subjects[case.layer]
         if (
-            self._is_held_to_itself(layer)
+            not self._is_gate
+            and self._is_held_to_itself(layer)
             and not (layer if self._example else self.standard(case).layer).has_rows
         ):
             case = case._replace(reference=case.layer)
@@ -70,16 +92,23 @@ class Lineup:
         if self._example:
             choices = [layer.widths] if layer.example else list(self._places)
         else:  # a preset's widths are only a suggestion
-            choices = [(shape if self._options.shapes else self.standard(case).fitted(shape)).widths]
+            for name in () if self._options.shapes else (case.reference, case.layer):
+                shape = self.standard(case._replace(layer=name)).fitted(shape)
+            choices = [shape.widths]
         for width, outputs in choices:
             own = case._replace(in_features=width, out_features=outputs)
             yield from (own._replace(layer=case.reference), own)
 
     def _is_held_to_itself(self, layer: Subject) -> bool:
-        if self._options.reference == SELF:
-            return layer.name != "linear"
-        return not self._options.reference and not layer.has_one_weight
+        return layer.name != "linear" and is_held_to_itself(layer, self.held_to or None)
 
     def _placed(self, name: str, widths: tuple[int, int]) -> Subject:
         own = self._subjects[name]
         return own if own.example or widths not in self._places else own.on(self._places[widths], widths)
+
+
+def _is_as_written(spec: specs.Spec) -> bool:
+    source = spec.source if isinstance(spec, specs.Named) else spec
+    return (
+        bool(specs.arguments(source).positional) if isinstance(source, str) else isinstance(source, nn.Module)
+    )

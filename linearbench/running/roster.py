@@ -1,7 +1,6 @@
 """The layers of a run: loaded once, and kept built while one setting is measured."""
 
 import importlib.util
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -13,36 +12,37 @@ from linearbench.agreement.examiner import Examiner
 from linearbench.agreement.filling import Builder
 from linearbench.agreement.judging import Mismatch, NoReference
 from linearbench.agreement.probes import Probe, Shape
-from linearbench.agreement.remarks import NOT_LINEAR
 from linearbench.agreement.standard import Standard
 from linearbench.agreement.trials import trials
 from linearbench.layers import FORMULATIONS
 from linearbench.measure import machine
 from linearbench.measure.steps import Step, layer_step, share_weights
 from linearbench.results.case import SELF, Case
+from linearbench.results.notes import NOT_LINEAR_HINT
 from linearbench.results.properties import Property
-from linearbench.running.job import Activity, Job
 from linearbench.running.lineup import Lineup
+from linearbench.running.run_job import RunJob
+from linearbench.running.supervisor import Activity, Send
 from linearbench.subjects.layer import Layer
 from linearbench.subjects.loading import source_digest
 from linearbench.subjects.sources import Sources
 
 
 class Roster:
-    def __init__(self, job: Job, announce: Callable[[Activity], None]):
+    def __init__(self, job: RunJob, send: Send):
         self._options = options = job.options
         devices, self.sources = machine.devices(options.devices), Sources()
 
         def begin(name: str) -> None:
             self.sources.look()
-            announce(Activity(name, None))
+            send(Activity(name))
 
-        lost = {casualty.activity.layer for casualty in job.casualties if casualty.activity.case is None}
-        self._lineup = lineup = Lineup(options, lost, begin)
+        lost = job.lost_while_loading()
+        self._lineup = lineup = Lineup(job, begin)
         self.layer_files = {
             name: digest for spec, name in lineup.specs.items() if (digest := source_digest(spec))
         }
-        self.names = list(dict.fromkeys([*FORMULATIONS, *lineup.specs.values()]))
+        self.descriptions = dict.fromkeys(FORMULATIONS, "") | lineup.descriptions()
         self.cases = options.cases(
             list(FORMULATIONS),
             devices,
@@ -95,35 +95,41 @@ class Roster:
         try:
             share, note = self._last_check[1].run(layer)
         except Mismatch as mismatch:
-            is_unasked = not self._options.reference and case.reference == "linear" and not standard.is_self
-            raise Mismatch(f"{mismatch}; {NOT_LINEAR}" if is_unasked else str(mismatch)) from None
+            is_unasked = not self._lineup.held_to and standard.reference_name == "linear"
+            raise Mismatch(f"{mismatch}; {NOT_LINEAR_HINT}" if is_unasked else str(mismatch)) from None
         if case.needs_grad and (fault := self._gradient_fault(small, case.device)):
             if not standard.traits.rounds:
                 raise Mismatch(f"{fault.cause}: {fault}; {fault.cure}")
             note = "its gradients are not the true ones, as is usual for a layer that rounds"
         return share, note or ("it was checked on a smaller input" if standard.given else "")
 
-    def steps(self, case: Case, paired: bool = False) -> list[Step]:
+    def steps(self, case: Case, paired: bool = False, turn: int = 0) -> list[Step]:
         """The layer's step and, if `paired`, its reference's: on the same data if they take the same."""
-        standard = self._lineup.standard(case).as_given
-        together = paired and not standard.is_self
-        layers = [
-            self._built(build, case) for build in (standard.build, standard.build_reference)[: 1 + together]
-        ]
+        standard, partner = self._lineup.standard(case).as_given, case._replace(layer=case.reference)
+        builds = [standard.build]
+        if paired and standard.reference_name == case.reference and not standard.is_self:
+            builds.append(standard.build_reference)
+        elif paired and _take_the_same(standard, other := self._lineup.standard(partner).as_given):
+            builds.append(other.build)
+        elif paired:
+            # Each gets new buffers, and the first to ask must not always get the luckier ones.
+            order = -1 if turn // 2 % 2 else 1
+            return [step for own in (case, partner)[::order] for step in self.steps(own)][::order]
+        layers = [self._built(build, case) for build in builds]
         exam = self._examiner(standard, case)
         if (key := _data_key(standard, case)) not in self._kept:
             # A pool of rows: drawing new ones for each visit would take longer than the visit.
             self._kept[key] = exam.normal(_shape(case)._replace(batch=8 if standard.layer.example else 257))
         pool = self._kept[key]
         for layer in layers:
+            layer.enter()
             layer.module.train(case.needs_grad)
             if not exam.is_linear:
                 _load_fresh(exam, layer, pool)
         if exam.is_linear:
             share_weights(pool.filled, *layers)
         x, grad = _rows(exam, pool, _shape(case))
-        steps = [layer_step(layer, x, grad, case.mode) for layer in layers]
-        return steps + (self.steps(case._replace(layer=case.reference)) if paired and not together else [])
+        return [layer_step(layer, x, grad, case.mode) for layer in layers]
 
     def _built(self, build: Builder, case: Case) -> Layer:
         key = (
@@ -159,6 +165,10 @@ def _data_key(standard: Standard, case: Case) -> tuple[Any, ...]:
     """Equal for layers that take the same probes."""
     shared = standard.oracle.is_linear and not standard.layer.example
     return standard.build.bias if shared else standard, case.setting
+
+
+def _take_the_same(one: Standard, other: Standard) -> bool:
+    return one.oracle.is_linear and other.oracle.is_linear and one.build.bias == other.build.bias
 
 
 def _shape(case: Case) -> Shape:

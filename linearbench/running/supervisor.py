@@ -1,28 +1,69 @@
-"""Keep a worker running until the run is complete. This process never imports torch."""
+"""Run a job, in this process or in a child that is replaced when a layer takes it down."""
 
-from collections.abc import Iterator
+import pkgutil
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 from linearbench.errors import UsageError
+from linearbench.measure import allocator
 from linearbench.running import isolation
-from linearbench.running.job import Activity, Casualty, Job
+
+Send = Callable[[Any], None]  # takes an `Activity`, a line for the user, or one of a job's results
 
 
-def supervise(job: Job, timeout: float) -> Iterator[Activity | str]:
-    """Yields what the worker is doing, and remarks for the user. The caller holds the folder."""
+class Job(Protocol):
+    """What to do, and how far it has got. It is pickled for each new worker, so it imports no torch."""
+
+    worker: str  # "module:function", which is called with a `Send` and the job
+    settles_malloc: bool  # for good, and so only in a child
+
+    def note(self, news: Any) -> None:
+        """Take in what the worker sends, or a `Casualty`."""
+
+
+class Activity(NamedTuple):
+    """What a worker is about to do, so that a crash can be laid at the right door."""
+
+    layer: str = ""  # empty while only our own code runs
+    task: Any = None  # None while the layer is loaded
+    label: str = ""
+    progress: float = 0.0
+
+
+class Casualty(NamedTuple):
+    activity: Activity
+    status: str
+    detail: str
+
+
+def work_here(hear: Send, job: Job) -> None:
+    def send(news: Any) -> None:
+        job.note(news)
+        hear(news)
+
+    pkgutil.resolve_name(job.worker)(send, job)
+
+
+def supervise(hear: Send, job: Job, timeout: float) -> None:
+    """Keep a worker going until the job is done. A worker that is silent for `timeout` seconds has hung."""
+    lost: list[tuple[str, Any]] = []
     while True:
-        activity = Activity("", None)
+        activity = Activity()
         try:
-            for news in isolation.messages("linearbench.benchmarks.worker:work", job, timeout=timeout):
-                if isinstance(news, Activity):
-                    activity = news
-                else:
-                    job.is_open = True
-                yield news
+            for news in isolation.messages(_work_in_a_child, job, timeout=timeout):
+                activity = news if isinstance(news, Activity) else activity
+                job.note(news)
+                hear(news)
             return
-        except isolation.WorkerLost as lost:
-            if not activity.layer or any(
-                casualty.activity[:2] == activity[:2] for casualty in job.casualties
-            ):
-                raise UsageError(f"the run stopped outside any layer: {lost}") from lost
-            job.casualties.append(Casualty(activity, lost.status, str(lost)))
-            yield f"{activity.case.name if activity.case else activity.layer}: {lost}; going on without it"
+        except isolation.WorkerLost as error:
+            if not activity.layer or (activity.layer, activity.task) in lost:
+                raise UsageError(f"it stopped outside any layer: {error}") from error
+            lost.append((activity.layer, activity.task))
+            job.note(casualty := Casualty(activity, error.status, str(error)))
+            hear(casualty)
+
+
+def _work_in_a_child(send: Send, job: Job) -> None:
+    if job.settles_malloc:
+        allocator.settle()
+    work_here(send, job)

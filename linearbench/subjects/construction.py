@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from linearbench.copies import private_copy
+from linearbench.privacy import without_folders
 from linearbench.subjects.homes import Home
 from linearbench.subjects.specs import Arguments
 from linearbench.subjects.state import is_plain, named_state
@@ -44,6 +45,14 @@ class Maker:
     @property
     def is_instance(self) -> bool:
         return isinstance(self.source, nn.Module)
+
+    @property
+    def summary(self) -> str:
+        """The first line of its own docstring, unless torch wrote that: those begin in reStructuredText."""
+        source = type(self.source) if self.is_instance else getattr(self.source, "func", self.source)
+        is_torchs = getattr(source, "__module__", "").startswith("torch.")
+        lines = ("" if is_torchs else str(source.__doc__ or "")).strip().splitlines()
+        return without_folders(lines[0][:200]) if lines else ""
 
     @cached_property
     def options(self) -> set[str]:

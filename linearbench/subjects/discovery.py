@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from linearbench.copies import random_state_kept, reseed
 from linearbench.errors import UsageError, one_line
@@ -90,6 +91,18 @@ def called(subject: Subject) -> Subject:
             return _with_constraints(subject)
         except _FAILURES as error:
             raise UsageError(_explain(subject, None, error)) from error
+
+
+def rows_for(module: nn.Module) -> tuple[int, int] | None:
+    """The shape of a batch of rows that a built module takes, if it shows its width."""
+    sizes = [
+        size for tensor in list(module.parameters())[:4] if not is_lazy(tensor) for size in tensor.shape[::-1]
+    ]
+    maker = Maker(module, specs.Arguments((), {}), takes_widths=False, home=CALLER)
+    for width in dict.fromkeys([getattr(module, "in_features", None), *sizes]):
+        if type(width) is int and width > 0 and runs(Subject("", maker, _WIDTHS[0], Example((8, width)))):
+            return 8, width
+    return None
 
 
 def smaller_example(*subjects: Subject) -> Example | None:
@@ -192,7 +205,7 @@ def _tried(blank: Subject) -> tuple[Subject, Tensor]:
     """Build and call it. A layer that builds but does not run raises `_Refusal`."""
     module = blank.maker.make(blank.widths)
     own = [parameter.dtype for parameter in module.parameters() if is_real(parameter)]
-    lazy = any(map(nn.parameter.is_lazy, itertools.chain(module.parameters(), module.buffers())))
+    lazy = any(map(is_lazy, itertools.chain(module.parameters(), module.buffers())))
     dtypes = dict.fromkeys([*(own if len(set(own)) == 1 else ()), torch.float32, *own])
     errors = []
     for device, dtype in itertools.product(("cpu", "cuda")[: 1 + torch.cuda.is_available()], dtypes):

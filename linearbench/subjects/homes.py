@@ -39,6 +39,14 @@ class Home:
             self._origins[name] = _origin(next(filter(None, found), None))
         return self._origins[name]
 
+    def modules(self) -> list[ModuleType]:
+        """Those that have been imported from its folders."""
+        if not self.folders:
+            return []
+        self.enter()
+        loaded = [module for module in list(sys.modules.values()) if _file(module)]
+        return [module for module in loaded if _file(module).startswith(tuple(self.folders))]
+
     def adopt(self, folders: list[str]) -> None:
         self.folders[:0] = folders
         self._origins.clear()

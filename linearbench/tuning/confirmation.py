@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from linearbench.agreement.oracles import relative_bound
 from linearbench.copies import private_copy, random_state_kept
 from linearbench.layers.replace import call, replace_linears
-from linearbench.measure.clock import Stopwatch, paired_visits
+from linearbench.measure.clock import Stopwatch
 from linearbench.measure.steps import Step
 from linearbench.results import statistics
 from linearbench.results.statistics import Ratio
+from linearbench.running.schedule import paired_visits
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,21 @@ from linearbench.copies import random_state_kept
 from linearbench.errors import UsageError
 from linearbench.layers import FORMULATIONS
 from linearbench.layers.replace import linear_inputs, linears, why_irreplaceable
+from linearbench.report import plan_text
+from linearbench.report.blocks import Block, Printable
 from linearbench.tuning.confirmation import Confirmation, confirm, stand_in
 from linearbench.tuning.sites import Site, Timing, race
 
 _MINIMUM_GAIN = 0.05
 
 
-class Plan(dict[str, str]):
-    """{module name: key}, for `replace_linears` or `json.dump`. The evidence is in `report`."""
+class Plan(Printable, dict[str, str]):
+    """{module name: key}, for `replace_linears` or `json.dump`. It prints the evidence in `report`."""
 
     report: "Report"
+
+    def blocks(self) -> list[Block]:
+        return plan_text.report(self)
 
 
 @dataclass
@@ -38,17 +43,10 @@ class Report:
 def tune(
     model: nn.Module,
     example_input: Any,
-    *,
-    training: bool = False,
-    formulations: Sequence[str] = (),
-    progress: Callable[[str, float], None] = lambda what, share: None,
+    training: bool,
+    formulations: Sequence[str],
+    progress: Callable[[str, float], None],
 ) -> Plan:
-    """The plan that makes a model fastest on this machine. Only copies of it and its input are run.
-
-    `example_input` is a tensor, a tuple of arguments or a dict of keyword arguments. A layer is in
-    the plan only if its gain is outside the noise, and the plan is empty unless the whole model
-    then agrees with the stock one and is faster.
-    """
     if unknown := [key for key in formulations if key not in FORMULATIONS]:
         raise UsageError(f"unknown formulation {unknown[0]!r}: choose from {', '.join(FORMULATIONS)}")
     plan, keys = Plan(), {cls: key for key, cls in FORMULATIONS.items()}

@@ -14,10 +14,10 @@ from linearbench.agreement.examiner import Examiner
 from linearbench.agreement.judging import Mismatch
 from linearbench.agreement.probes import Shape
 from linearbench.measure import machine
-from linearbench.measure.clock import paired_visits
 from linearbench.measure.steps import Step, layer_step
 from linearbench.results import statistics
 from linearbench.results.statistics import Ratio
+from linearbench.running.schedule import paired_visits
 from linearbench.subjects.discovery import subject
 from linearbench.subjects.layer import WEIGHT, Layer
 

@@ -1,0 +1,94 @@
+"""Python's arguments as the command's options, through the command's own parsers."""
+
+from argparse import ArgumentTypeError
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from linearbench.errors import UsageError, WrongType
+from linearbench.layers import FORMULATIONS
+from linearbench.measure import machine, values
+from linearbench.measure.options import FLAGS, Options
+from linearbench.measure.presets import PRESETS
+from linearbench.subjects import specs
+from linearbench.subjects.discovery import rows_for
+from linearbench.subjects.homes import callers_imports_kept
+from linearbench.subjects.inputs import Example
+
+_FIELDS = {"device": "devices", "dtype": "dtypes"}  # of `Options`, where the argument's name is another
+
+
+@contextmanager
+def caller_unchanged() -> Iterator[None]:
+    """Also against a layer's file, which may set any of these as it loads."""
+    dtype = torch.get_default_dtype()
+    try:
+        with callers_imports_kept(), machine.apart():
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+
+
+def options(
+    layers: Sequence[object], reference: object, example_input: Any, **given: Any
+) -> tuple[Options, Tensor | None]:
+    """Also gives the example, if it is a tensor. None leaves an option as the command has it."""
+    parsed = {
+        _FIELDS.get(name, name): _parsed(name, value) for name, value in given.items() if value is not None
+    }
+    known: dict[int, specs.Spec] = {}  # an object that is given twice is one layer
+    chosen = [known.setdefault(id(layer), _spec(layer)) for layer in layers]
+    if reference is not None:
+        own = known.get(id(reference)) or _spec(reference)
+        parsed["reference"] = values.reference(own) if isinstance(own, str) else own
+    found = Options(layers=tuple(chosen), **parsed)
+    if example_input is not None:
+        example = Example.of(example_input)
+        return replace(found, input_shape=example.shape), example.values
+    built = next((layer for layer in (*layers, reference) if isinstance(layer, nn.Module)), None)
+    if built is not None and (shape := rows_for(built)):
+        batches = found.batch_sizes or PRESETS[found.preset].sweeps[0].batch_sizes
+        return replace(found, input_shape=shape, batch_sizes=batches), None
+    return found, None
+
+
+def flattened(layers: Iterable[object]) -> list[object]:
+    return [one for layer in layers for one in (layer if type(layer) in (list, tuple) else [layer])]  # type: ignore[attr-defined]
+
+
+def _spec(layer: object) -> specs.Spec:
+    key = next((key for key, cls in FORMULATIONS.items() if cls is layer), None)
+    return key or specs.of(layer.strip() if isinstance(layer, str) else layer)
+
+
+def _parsed(name: str, value: Any) -> Any:
+    flag = FLAGS[_FIELDS.get(name, name)][1]
+    if flag.get("action") == "store_true":
+        return bool(value)
+    if isinstance(value, Mapping):
+        raise WrongType(f"{name}: expected a value or a list of values, got a {type(value).__name__}")
+    try:
+        if flag.get("nargs"):
+            return values.flat([flag["type"](text) for text in _texts(name, value) or [""]])
+        return flag["type"](str(value))
+    except ArgumentTypeError as error:
+        raise UsageError(f"{name}: {error}") from None
+
+
+def _texts(name: str, value: Any) -> list[str]:
+    """One value or several, each as it would be typed."""
+    items = _as_list(value)
+    if name == "shapes":
+        pairs = [items] if items and all(isinstance(item, Integral) for item in items) else items
+        return ["x".join(map(str, _as_list(pair))) for pair in pairs]
+    return [str(item) for item in items]
+
+
+def _as_list(value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
