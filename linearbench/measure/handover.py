@@ -19,8 +19,12 @@ def _parts() -> tuple[torch.Tensor, torch.Tensor]:
     return whole, whole[_SERIAL + 16 :]
 
 
-def handover_s() -> float:
-    """Seconds for two threads to fill a buffer, and for the first to rewrite the other's half."""
+def matters(device: str) -> bool:
+    return device == "cpu" and torch.get_num_threads() > 1
+
+
+def seconds() -> float:
+    """For two threads to fill a buffer, and for the first to rewrite the other's half."""
     whole, second_half = _parts()
     trips = []
     for _ in range(4):

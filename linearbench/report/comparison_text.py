@@ -7,6 +7,7 @@ from linearbench.report import agreement_text
 from linearbench.report.blocks import Block, Heading, Table, Verbatim, as_markdown
 from linearbench.report.summary import incomplete
 from linearbench.report.text import counted
+from linearbench.results import turns
 from linearbench.results.comparison import NEW, Change, Memory, Outcome, Speed, environment_changes
 from linearbench.results.record import FAILED, Record, Row
 from linearbench.results.table import seconds, size, speed
@@ -81,6 +82,11 @@ def _of_versions(outcome: Outcome) -> list[Block]:
             "An inconclusive case is near the minimum effect, or noisy. A larger --budget narrows it."
         )
     rows = [row for change in outcome.changes for row in (change.old, change.new) if row]
+    if any(turns.is_contended(row.handover_s) for row in rows):
+        blocks.append(
+            "Other processes held the cores, so the rounds that they stalled were left out. "
+            "With --threads 1, far fewer are."
+        )
     first_failures = {row.case.layer: row for row in reversed(rows) if row.status in FAILED}
     blocks += [f"{row.case.name}: {row.status}: {row.detail}" for row in first_failures.values()]
     if outcome.verdicts:
@@ -97,7 +103,8 @@ def _of_versions(outcome: Outcome) -> list[Block]:
 def _table(caption: str, changes: Sequence[Change], outcome: Outcome, limit: int) -> list[Block]:
     """One with a caption is folded away."""
     against = ("speed against the reference",) * (not outcome.versions)
-    header = "case", "verdict", "change in time (95% interval)", *against, "time", "peak", "saved"
+    change = f"change in time ({100 * turns.CONFIDENCE if outcome.versions else 95:g}% interval)"
+    header = "case", "verdict", change, *against, "time", "peak", "saved"
     rows = [_row(change, bool(outcome.versions)) for change in changes[:limit]]
     table: list[Block] = [Table(caption, header, rows, left=2, folded=bool(caption))] if rows else []
     return table + [f"{len(changes) - limit:,} more are left out; --all lists them."] * (len(changes) > limit)
@@ -111,9 +118,8 @@ def _row(change: Change, in_turns: bool) -> list[str]:
     verdict = ", ".join(word for word in (change.speed, change.memory.replace(Memory.SAME, "")) if word)
     if change.new and change.new.status != "ok":
         verdict += f" ({change.new.status})"
-    shift = (
-        "{1:+.1%} ({0:+.1%} to {2:+.1%})".format(*(v - 1 for v in change.interval)) if change.interval else ""
-    )
+    low, value, high = (f"{v - 1:+.1%}" if v < 100 else "far more" for v in change.interval or (0, 0, 0))
+    shift = f"{value} ({low} to {high})" if change.interval else ""
     figures = (
         lambda r: speed(r.ratio),
         lambda r: seconds(r.time_s),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from linearbench.errors import UsageError
-from linearbench.results import drift
+from linearbench.results import drift, turns
 from linearbench.results.case import Case
 from linearbench.results.record import FAILED, Record, Row
 from linearbench.results.verdicts import Verdict
@@ -97,8 +97,7 @@ def between_versions(record: Record, threshold: float) -> list[Change]:
         if lack := _lack(old, new):
             changes.append(Change(new.case, old, new, lack))
         else:
-            speed = _speed(interval := _interval(new), threshold)
-            changes.append(Change(new.case, old, new, speed, _memory(old, new, threshold), interval))
+            changes.append(_in_turns(old, new, threshold))
     return changes
 
 
@@ -107,6 +106,23 @@ def environment_changes(old: Record, new: Record) -> dict[str, tuple[object, obj
         key: (old.environment.get(key), new.environment.get(key)) for key in old.environment | new.environment
     }
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _in_turns(old: Row, new: Row, threshold: float) -> Change:
+    memory = _memory(old, new, threshold)
+    if not (ratio := turns.ratio(new.visits)):
+        return Change(new.case, old, new, Speed.INCONCLUSIVE, memory)
+    (value, low, high), limit = ratio, 1 + threshold
+    # Sampling went on while the interval held the threshold, so the estimate now says on which side it is.
+    if value > limit and low > 1:
+        speed = Speed.SLOWER
+    elif value < 1 / limit and high < 1:
+        speed = Speed.FASTER
+    elif turns.may_all_be_stalled(new.visits, new.handover_s):
+        speed = Speed.INCONCLUSIVE
+    else:
+        speed = Speed.SAME if high <= limit else Speed.INCONCLUSIVE
+    return Change(new.case, old, new, speed, memory, (low, value, high))
 
 
 def _between_runs(case: Case, old: Row | None, new: Row | None, threshold: float) -> Change:
@@ -150,9 +166,8 @@ def _interval(row: Row) -> Interval | None:
     )
 
 
-def _speed(interval: Interval | None, threshold: float) -> Speed:
-    low, _, high = interval or (0, 1, math.inf)
-    limit = 1 + threshold
+def _speed(interval: Interval, threshold: float) -> Speed:
+    (low, _, high), limit = interval, 1 + threshold
     if low > limit or high < 1 / limit:
         return Speed.SLOWER if low > limit else Speed.FASTER
     return Speed.SAME if low >= 1 / limit and high <= limit else Speed.INCONCLUSIVE

@@ -10,8 +10,6 @@ from scipy.special import stdtrit
 from linearbench.results.record import Visit
 
 FEWEST_VISITS, ENOUGH_VISITS, MOST_VISITS = 3, 12, 20
-_FEWEST_GATE_VISITS = 8
-_GATE_BUDGETS = 10  # what a case may take while its verdict is open
 TIGHT, NOISY = 0.0075, 0.10  # half-widths of an interval
 
 
@@ -82,16 +80,3 @@ def is_settled(visits: Sequence[Visit], spent_s: float, budget_s: float) -> bool
     # Only every fourth visit, since each look is a chance to stop on a lucky interval.
     looks = len(visits) >= ENOUGH_VISITS and len(visits) % 4 == 0
     return looks and are_paired(visits) and ratio(visits).half_width <= TIGHT
-
-
-def is_decided(visits: Sequence[Visit], spent_s: float, budget_s: float, threshold: float) -> bool:
-    """Whether to stop sampling two versions: it is clear on which side of the threshold their ratio lies."""
-    if len(visits) < _FEWEST_GATE_VISITS:
-        return False
-    # Stricter than the verdict's interval, since each look is a chance to stop on a lucky one.
-    _, low, high = ratio(visits, 0.999)
-    limit = 1 + threshold
-    if low > limit or high < 1 / limit or (high <= limit and (low >= 1 / limit or spent_s >= budget_s)):
-        return True
-    is_spent = spent_s >= _GATE_BUDGETS * budget_s and len(visits) >= ENOUGH_VISITS
-    return is_spent or len(visits) >= _GATE_BUDGETS * MOST_VISITS

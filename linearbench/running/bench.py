@@ -1,6 +1,5 @@
 """Take each case from prediction, through its check and memory pass, to a settled time."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -15,10 +14,9 @@ from linearbench.measure.ceiling import ceiling
 from linearbench.measure.clock import Stopwatch
 from linearbench.measure.environment import environment
 from linearbench.measure.forecast import Cost, Forecast
-from linearbench.measure.handover import handover_s
 from linearbench.measure.paging import time_with_pages_kept
 from linearbench.measure.steps import Step
-from linearbench.results import statistics
+from linearbench.results import statistics, turns
 from linearbench.results.case import Case
 from linearbench.results.record import FAILED, SKIPPED, Row, ceiling_key
 from linearbench.results.table import size
@@ -40,7 +38,6 @@ class Bench:
         self._call_s: dict[Case, float] = {}
         self._saved: dict[Case, int] = {}
         self._series: dict[Case, Series] = {}
-        self._handovers: dict[Case, list[float]] = defaultdict(list)
         self._last_run: Case | None = None
         send(Activity())
         facts = environment(job.options.seed, job.options.tf32) | {"layer_files": roster.layer_files or None}
@@ -117,8 +114,6 @@ class Bench:
                 spent_s=round(series.spent_s, 4),
                 page_faults=series.page_faults,
             )
-            if case.device == "cpu" and case.threads > 1 and not self._job.gate:
-                self._handovers[case].append(handover_s())
             if series.is_settled:
                 self._time_without_faults(case)
                 self.close(case)
@@ -126,12 +121,11 @@ class Bench:
     def close(self, case: Case) -> None:
         visits = self.row(case).visits
         if self._job.gate and statistics.are_paired(visits):
-            old = case._replace(layer=case.reference)
+            visits, old = turns.undisturbed(visits), case._replace(layer=case.reference)
             self._note(old, **statistics.figures([(blocks, []) for _, blocks in visits], is_reference=True))
-        if trips := self._handovers.pop(case, None):
-            self._note(case, handover_s=statistics.typical(trips))
+        if (series := self._series.pop(case, None)) and series.handover_s:
+            self._note(case, handover_s=series.handover_s)
         self._note(case, status="ok", **statistics.figures(visits, case.layer == case.reference))
-        self._series.pop(case, None)
 
     def end_setting(self, cases: Sequence[Case]) -> None:
         case = cases[0]

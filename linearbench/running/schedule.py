@@ -6,9 +6,10 @@ from statistics import median_low
 from time import perf_counter
 from typing import Any, TypeVar
 
+from linearbench.measure import handover
 from linearbench.measure.clock import Pair
 from linearbench.measure.steps import Step
-from linearbench.results import statistics
+from linearbench.results import statistics, turns
 from linearbench.results.record import Visit
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ class Series:
     visits: list[Visit] = field(default_factory=list)
     spent_s: float = 0.0
     _faults: list[int] = field(default_factory=list)
+    _handovers: list[float] = field(default_factory=list)
 
     def visit(self, steps: Steps, just_ran: bool, repeat: Repeat = repeat_plainly) -> None:
         start = perf_counter()
@@ -41,12 +43,17 @@ class Series:
         self.visits.append(pair.visit)
         self.calls_s = [min(blocks, default=None) for blocks in pair.visit]
         self._faults += pair.page_faults
+        self._handovers += [handover.seconds()] if handover.matters(layer.device) else []
         self.spent_s += perf_counter() - start
 
     @property
     def page_faults(self) -> int | None:
         """In a usual call of the layer."""
         return median_low(self._faults) if self._faults else None
+
+    @property
+    def handover_s(self) -> float | None:
+        return statistics.typical(self._handovers) if self._handovers else None
 
     @property
     def is_slow(self) -> bool:
@@ -56,7 +63,7 @@ class Series:
     @property
     def is_settled(self) -> bool:
         if self.threshold is not None and statistics.are_paired(self.visits):
-            return statistics.is_decided(self.visits, self.spent_s, self.budget_s, self.threshold)
+            return turns.is_decided(self.visits, self.handover_s, self.spent_s, self.budget_s, self.threshold)
         return statistics.is_settled(self.visits, self.spent_s, self.budget_s)
 
 
