@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from linearbench.cli import main
 from linearbench.results import record as records
 from linearbench.results.case import Case
+from linearbench.running.supervisor import work_here
 from linearbench.subjects.homes import callers_imports_kept
 
 settings.register_profile(
@@ -65,12 +66,21 @@ def write(here):
 
 
 @pytest.fixture
-def cli(here, capfd):
+def supervised_cli(here, capfd):
     def call(*arguments):
-        code = main([str(argument) for argument in arguments])
+        with callers_imports_kept():
+            code = main([str(argument) for argument in arguments])
         return subprocess.CompletedProcess(arguments, code, *capfd.readouterr())
 
     return call
+
+
+@pytest.fixture
+def cli(supervised_cli, monkeypatch):
+    """The command with its worker in this process, which saves loading torch again."""
+    for command in "check", "compare", "run", "tune":
+        monkeypatch.setattr(f"linearbench.cli.{command}.supervise", lambda hear, job, _: work_here(hear, job))
+    return supervised_cli
 
 
 @pytest.fixture
@@ -103,8 +113,9 @@ def stored(here):
                 ratio = float(fields.get("ratio", 1))
                 times = dict.fromkeys(("time_s", "time_low_s", "time_high_s"), ratio * 1e-3)
                 ratios = {"ratio": ratio, "ratio_low": ratio * 0.99, "ratio_high": ratio * 1.01}
-                fields = {"status": "ok", "peak_bytes": 10**6, "saved_bytes": 0, **times, **ratios, **fields}
-            record.append(case=index, **fields)
+                usual = {"status": "ok", "peak_bytes": 10**6, "saved_bytes": 0, "handover_s": 1e-5}
+                fields = usual | times | ratios | fields
+            record.append(case=index, **{name: value for name, value in fields.items() if value is not None})
         return record
 
     return store

@@ -11,6 +11,8 @@ from linearbench import assert_agrees
 from linearbench.agreement.check import Check
 from linearbench.agreement.examiner import Examiner
 from linearbench.agreement.probes import GRAD_INPUT, Shape
+from linearbench.report import note_text
+from linearbench.results.notes import Note
 
 
 def verdict(layer, only="", device="cpu", **options):
@@ -51,7 +53,7 @@ def test_findings_name_the_tensor_or_the_option(name, text):
 
 def test_consistent_says_what_it_leaves_out_and_one_weight_gets_a_hint():
     found = verdict(kinds.Cosine, "values", reference="self")
-    assert found.outcome == "consistent" and found.passes(strict=True) and "formula itself" in found.notes[0]
+    assert found.outcome == "consistent" and found.passes(strict=True) and Note.HELD_TO_ITSELF in found.noted
     with pytest.raises(AssertionError, match="give --reference self"):
         assert_agrees(kinds.Cosine, only="values")
 
@@ -156,9 +158,9 @@ def test_notes_say_what_a_copy_cannot_judge():
         def forward(self, x):
             return super().forward(x).half().to(x.dtype)
 
-    notes = " ".join(verdict(Careless).notes)
+    notes = " ".join(note_text.notes(verdict(Careless)))
     assert all(text in notes for text in ("partly in torch.float16", "depend on spare", "loses its digits"))
-    assert len(verdict(kinds.RBF).notes) == 1
+    assert len(verdict(kinds.RBF).noted) == 1
 
 
 def test_a_trial_that_cannot_run_passes_nothing():

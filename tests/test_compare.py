@@ -1,6 +1,6 @@
 import pytest
 
-from linearbench.results.comparison import compare
+from linearbench.results.comparison import of_runs
 
 CASE = ("fused", 1)
 
@@ -8,7 +8,7 @@ CASE = ("fused", 1)
 @pytest.mark.parametrize(
     ("new", "speed", "memory", "code"),
     [
-        (1.05, "same", "same", 0),
+        (1.01, "same", "same", 0),
         (1.25, "slower", "same", 1),
         (0.8, "faster", "same", 0),
         ({"ratio": 1.25, "ratio_low": 0.9, "ratio_high": 1.7}, "inconclusive", "same", 0),
@@ -23,7 +23,7 @@ CASE = ("fused", 1)
     ],
 )
 def test_verdicts(cli, stored, new, speed, memory, code):
-    (change,) = compare(stored("old", {CASE: 1.0}), stored("new", {CASE: new}), 0.1)
+    (change,) = of_runs(stored("old", {CASE: 1.0}), stored("new", {CASE: new}), 0.1).changes
     result = cli("compare", "old", "new")
     assert (change.speed, change.memory, result.returncode) == (
         speed,
@@ -33,7 +33,7 @@ def test_verdicts(cli, stored, new, speed, memory, code):
 
 
 def test_threshold(cli, stored):
-    stored("old", {CASE: 1.0}), stored("new", {CASE: 1.06}, torch="2.10.0")
+    stored("old", {CASE: 1.0}), stored("new", {CASE: 1.14}, torch="2.10.0")
     assert [cli("compare", "old", "new", "--threshold", t).returncode for t in ("2.5%", "10 %", "10")] == [
         1,
         0,
@@ -65,3 +65,43 @@ def test_forward_in_eval_is_no_regression_of_a_run_that_timed_it_in_training(cli
     result = cli("compare", "old", "new")
     assert result.returncode == 0 and "1 other mode" in result.stdout and "training mode" in result.stdout
     assert cli("compare", "old", "wrong").returncode == 1
+
+
+def figures(time_us, reference_us, handover_us):
+    ratio, times = (
+        time_us / reference_us,
+        dict.fromkeys(("time_s", "time_low_s", "time_high_s"), time_us / 1e6),
+    )
+    handover = {"handover_s": handover_us and handover_us / 1e6}
+    return {CASE: {"ratio": ratio, "visit": ([time_us / 1e6], [reference_us / 1e6]), **times, **handover}}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "speed"),
+    [
+        ((101, 81, 9), (146, 84, 20), "inconclusive"),  # the cores have moved apart
+        ((101, 81, None), (146, 84, None), "inconclusive"),  # they may have
+        ((101, 81, 9), (202, 81, 9), "slower"),
+        ((10_100, 8100, 9), (14_600, 8400, 20), "slower"),
+        ((10_100, 8100, 9), (10_100, 6000, 9), "inconclusive"),  # only the reference has changed
+    ],
+)
+def test_what_the_machine_may_have_done_is_inconclusive(cli, stored, old, new, speed):
+    (change,) = of_runs(stored("old", figures(*old)), stored("new", figures(*new)), 0.1).changes
+    result = cli("compare", "old", "new")
+    assert change.speed == speed and ("may be the machine's" in result.stdout) == (speed == "inconclusive")
+
+
+def test_the_cost_of_a_page_fault_may_differ_between_runs(stored):
+    def speed(name, faults):
+        times = (dict.fromkeys(("time_s", "time_low_s", "time_high_s"), ms / 1000) for ms in (50, 150))
+        old, new = (
+            stored(
+                f"{name} {own['time_s']}",
+                {CASE: {"ratio": 1000 * own["time_s"], "page_faults": faults, **own}},
+            )
+            for own in times
+        )
+        return of_runs(old, new, 0.1).changes[0].speed
+
+    assert (speed("many", 18_000), speed("none", 0)) == ("inconclusive", "slower")

@@ -64,7 +64,7 @@ def test_check_replaces_only_the_plot_that_was_named(cli, write):
     assert "Kept" in result.stdout and sibling.read_text() == "mine" and b"PNG" in named.read_bytes()
 
 
-def test_resuming_refuses_an_edit_to_what_the_layer_imported(cli, write, here):
+def test_resuming_refuses_an_edit_to_what_the_layer_imported(supervised_cli, write, here):
     write("helpers.py", "import torch\nproduct = torch.nn.functional.linear")
     write(
         "my.py",
@@ -76,12 +76,12 @@ def test_resuming_refuses_an_edit_to_what_the_layer_imported(cli, write, here):
                 return helpers.product(x, self.weight, self.bias)
         """,
     )
-    assert cli("run", *ONE_CASE, "--layer", "my:L", "--out", "a").returncode == 0
+    assert supervised_cli("run", *ONE_CASE, "--layer", "my:L", "--out", "a").returncode == 0
     path = here / "a/record.jsonl"
     path.write_text("".join(line for line in path.open() if '"status"' not in line))
     write("helpers.py", "product = lambda x, w, b: x @ w.T + b")
     before = records.load("a").rows[-1]
-    result = cli("run", "--out", "a", "--resume")
+    result = supervised_cli("run", "--out", "a", "--resume")
     assert result.returncode == 2 and "helpers.py has changed" in result.stderr
     assert records.load("a").rows[-1] == before
 
@@ -136,7 +136,7 @@ def edits(value):
 
 def test_a_field_of_the_wrong_type_is_refused_with_its_line_or_does_no_harm(here):
     from linearbench.report.summary import summary
-    from linearbench.results.comparison import compare
+    from linearbench.results.comparison import of_runs
 
     lines = [json.loads(line) for line in (ROOT / "tests/format_1/record.jsonl").open()]
     kinds = {tuple(line): number for number, line in enumerate(lines)}
@@ -150,7 +150,7 @@ def test_a_field_of_the_wrong_type_is_refused_with_its_line_or_does_no_harm(here
             except UsageError as error:
                 assert f"damaged at line {number + 1}: " in str(error)
             else:
-                assert summary(record) and compare(record, record, 0.1)
+                assert summary(record) and of_runs(record, record, 0.1)
                 accepted |= {key for key in edited if edited[key] != lines[number][key]}
     # These may be null, and the environment is only ever shown.
     assert accepted == {"environment", "peak_bytes", "saved_bytes", "outside_bytes", "error_over_bound"}

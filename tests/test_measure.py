@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from linearbench.measure import allocator, clock, machine
+from linearbench.measure import allocator, clock, machine, paging
 from linearbench.measure.forecast import Cost, Forecast
 from linearbench.measure.memory import usage
 from linearbench.measure.steps import Step, layer_step
 from linearbench.results import statistics
 from linearbench.results.case import MODES, Case
+from linearbench.running import schedule
 from linearbench.subjects.discovery import subject
 
 MB = 1 << 20
@@ -87,7 +88,8 @@ def test_pairing_cancels_drift_and_set_up_is_off_the_clock(monkeypatch):
         return spend
 
     monkeypatch.setattr(clock, "perf_counter", lambda: now[0])
-    visits = clock.paired_visits(lambda: (Step(costing(3e-3), costing(1e-3)), Step(costing(1e-3))), 10)
+    monkeypatch.setattr(schedule, "perf_counter", lambda: now[0])
+    visits = schedule.paired_visits(lambda: (Step(costing(3e-3), costing(1e-3)), Step(costing(1e-3))), 10)
     ratio = statistics.ratio(visits)
     assert ratio.value == pytest.approx(3, rel=1e-3) and len(visits) == statistics.ENOUGH_VISITS
 
@@ -232,3 +234,14 @@ def test_a_layer_with_much_state_is_skipped_before_its_check_fills_memory(monkey
     monkeypatch.setattr(machine, "free_bytes", lambda device: 4e9)
     assert Forecast(10).objection(case(1), None) is None
     assert Forecast(10).objection(case(1), None, state=10**8)[0] == "skipped_memory"
+
+
+@pytest.mark.skipif(not allocator.glibc(), reason="needs glibc's malloc")
+def test_page_faults_are_counted_and_go_away_when_malloc_keeps_its_pages():
+    step, size = Step(lambda _: torch.ones(10 << 20)), 40 << 20
+    with allocator.fresh_large_blocks(size):
+        (watch := clock.Stopwatch(step)).block()
+        assert watch.page_faults[0] >= size >> 21  # huge pages are 2 MiB
+        assert paging.time_with_pages_kept(lambda: step, size >> 12, size)
+        watch.block()
+        assert watch.page_faults[1] >= size >> 21

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import linearbench
 from linearbench.report.advice import advise
 from linearbench.results import record as records
 from linearbench.results import verdicts
@@ -30,6 +31,7 @@ def test_report_and_compare_never_import_torch(stored, python):
     stored("a", FIGURES)
     script = "import sys; from linearbench.cli import main"
     script += "; assert main(['report', 'a']) == main(['compare', 'a', 'a']) == 0"
+    script += "; import linearbench; assert linearbench.compare(linearbench.load('a'), 'a').passed"
     result = python("-c", script + "; assert not {'torch', 'pytest'} & set(sys.modules)")
     assert result.returncode == 0, result.stderr
 
@@ -53,7 +55,7 @@ def test_several_runs_stand_side_by_side(cli, stored, here):
     result = cli("report", "a", "b")
     markdown = (here / "results/report/report.md").read_text()
     assert "b: This run is incomplete: 1 of 2" in result.stdout and "incomplete" in markdown
-    assert "0.50×" in markdown and "4.00×" in markdown and "| torch | 2.9.0 | 2.10.0 |" in markdown
+    assert "2.00×" in markdown and "0.25×" in markdown and "| torch | 2.9.0 | 2.10.0 |" in markdown
     assert cli("report", "a", "--out", "b").returncode == 2
 
 
@@ -94,3 +96,33 @@ def test_verdicts_of_format_1_keep_opening():
     found, layers = verdicts.load(ROOT / "tests/format_1/agreement.json")
     assert [(v.layer, v.outcome) for v in found] == [("Tiled", "disagrees")] and layers[-1] == "Tiled"
     assert found[0].findings[0].cause == "the last input feature is ignored" and found[0].error_by_width
+
+
+def test_a_report_opens_with_the_answer_and_explains_its_keys_and_its_cliffs(cli, stored, here):
+    cliff = {"ratio": 34, "page_faults": 9217, "kept_pages_s": 0.002, "peak_bytes": 38 * 10**6}
+    figures = {
+        (layer, batch): ratio for layer, ratio in (("linear", 1), ("fused", 0.5)) for batch in range(8, 17)
+    }
+    stored("a", figures | {("broadcast", 8): {"page_faults": 0}, ("broadcast", 16): cliff})
+    assert cli("report", "a").returncode == 0
+    markdown = (here / "a/report.md").read_text()
+    opening = markdown.partition("\n## ")[0]
+    assert "fused is the fastest overall: it is 2.00× as fast as linear" in opening and "38 MB" in opening
+    assert "| linear | torch's nn.Linear" in markdown and "0.50×" not in markdown
+    assert "from batch 8 to 16 a call takes 34 times as long, since it then has 9,217 page faults" in markdown
+    assert "34 ms falls to 2 ms, so 94% of that time is the allocator's" in markdown
+    for page in markdown, (here / "a/report.html").read_text():
+        assert re.search(r"<details><summary>8 → 4.*\(20 rows\)", page)
+
+
+def test_a_single_batch_size_is_drawn_as_bars(stored):
+    stored("a", {("linear", 4): 1, ("fused", 4): 0.5, ("broadcast", 4): {"status": "skipped_memory"}})
+    (axes,) = linearbench.load("a").plot("speed").axes
+    assert [bar.get_width() for bar in axes.patches] == [1, 2]
+    assert [text.get_text() for text in axes.texts] == ["1.00×", "2.00×", "skipped memory"]
+
+
+def test_a_record_is_saved_whole(here):
+    for folder in ROOT / "tests/format_1", ROOT / "results/cpu":
+        records.write(record := records.load(folder), here / folder.name)
+        assert vars(records.load(folder.name)) == vars(record) | {"folder": Path(folder.name)}

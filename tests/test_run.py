@@ -12,8 +12,11 @@ from pathlib import Path
 
 import pytest
 
+from linearbench.errors import UsageError
+from linearbench.measure.options import Options
 from linearbench.results import record as records
 from linearbench.results.folder import claimed
+from linearbench.running.run_job import RunJob
 
 ROOT = Path(__file__).parents[1]
 TINY = ["--shape", "12x6", "--device", "cpu", "--budget", "0.01"]
@@ -58,12 +61,14 @@ def layers(*names):
     return [word for name in names for word in ("--layer", f"layers.py:{name}")]
 
 
-def test_a_run_in_a_folder_with_its_own_pytest_files(cli, write, here, python):
+def test_a_run_in_a_folder_with_its_own_pytest_files(supervised_cli, write, here, python):
     write("layers.py", LAYERS)
     write("conftest.py", "raise SystemExit('the conftest.py of the user was loaded')")
     write("pytest.ini", "[pytest]\naddopts = --no-such-option")
     write("results/latest/earlier.txt", "an earlier run")
-    result = cli("run", *TINY, "--batch-sizes", "2,8,1e9", *layers("Keeps", "Wrong", "Greedy", "Raises"))
+    result = supervised_cli(
+        "run", "--pytest", *TINY, "--batch-sizes", "2,8,1e9", *layers("Keeps", "Wrong", "Greedy", "Raises")
+    )
     assert result.returncode == 1 and "stray" not in result.stdout, result.stderr
     assert [path.read_text() for path in here.glob("results/latest-*/*")] == ["an earlier run"]
 
@@ -99,10 +104,10 @@ def test_a_run_in_a_folder_with_its_own_pytest_files(cli, write, here, python):
 
 
 @posix
-def test_a_crash_a_kill_or_a_hang_costs_only_its_own_cases(cli, write):
+def test_a_crash_a_kill_or_a_hang_costs_only_its_own_cases(supervised_cli, write):
     write("layers.py", LAYERS)
     chosen = *layers("Segfaults", "Killed", "Hangs"), "--layer", "conv_1x1"
-    result = cli(
+    result = supervised_cli(
         "run", *TINY, "--batch-sizes", "2,8", "--modes", "forward", *chosen, "--timeout", "8", "--out", "a"
     )
     assert result.returncode == 1, result.stderr
@@ -153,17 +158,14 @@ def test_an_interrupted_run_opens_and_resumes(cli, here, how):
 
 
 def test_resuming_refuses_another_environment(here):
-    from linearbench.running.job import Job
+    def open_record(environment, resume=False):
+        RunJob(Options(), here, resume).open_record(print, [], {}, environment)
 
-    from linearbench.errors import UsageError
-    from linearbench.measure.options import Options
-
-    (folder := Path("a")).mkdir()
-    Job(Options(), folder).open_record([], [], {"torch": "2.9"})
+    open_record({"torch": "2.9"})
     with pytest.raises(UsageError, match=r"torch was 2\.9, is 2\.10"):
-        Job(Options(), folder, resume=True).open_record([], [], {"torch": "2.10"})
+        open_record({"torch": "2.10"}, resume=True)
     with pytest.raises(UsageError, match="already holds"):
-        Job(Options(), folder).open_record([], [], {})
+        open_record({})
 
 
 def test_a_reference_that_does_not_fit_leaves_the_layer_its_time(cli, write):

@@ -127,7 +127,7 @@ def test_a_layer_that_cannot_be_built_or_called_gets_a_spec_that_works(write, sp
     ("layer", "message"),
     [
         (lambda n, m: 3, "not an nn.Module"),
-        (nn.Linear(2, 2), r"example_input=torch.randn\(8, 2\)"),
+        (nn.Conv2d(2, 2, 1), r"example_input=torch.randn\(8, 2, 16, 16\)"),
         ("torch.nn:Linear(__import__('os').mkdir('made'))", "is not a literal"),
         ("torch.nn:Linear(bias=false)", "false in Linear.* is not a literal"),
         ("torch.nn:Linear(**{'bias': 1})", "is not a literal"),

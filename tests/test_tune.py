@@ -37,6 +37,7 @@ def test_only_clear_gains_are_planned_and_the_model_is_untouched(timings, traini
     before, state = {k: v.clone() for k, v in network.state_dict().items()}, torch.get_rng_state()
     plan = linearbench.tune(network, x, training=training)
     assert json.loads(json.dumps(plan)) == {"0": "fused", "3": "fused"} and len(timings[0]) == 2
+    assert "The plan replaces 2 of 3" in repr(plan) and "<td" in plan._repr_html_()
     assert plan.report.confirmation.difference < plan.report.confirmation.allowed < 1e-4
     assert network.training and type(network[0]) is nn.Linear and torch.equal(state, torch.get_rng_state())
     assert all(parameter.grad is None for parameter in network.parameters())
@@ -87,3 +88,10 @@ def test_command(cli, write, here, flags):
     assert set(json.loads((here / "results/tune/plan.json").read_text())) <= {"0"}
     refused = cli("tune", "net.py:build", "--input-shape", "2,5")
     assert refused.returncode == 2 and "does not run on --input-shape 2,5" in refused.stderr
+
+
+def test_a_model_that_crashes_is_one_line_and_moves_nothing_aside(supervised_cli, write):
+    write("net.py", "import os\ndef build(): os._exit(3)")
+    earlier = write("results/tune/plan.json", "{}")
+    result = supervised_cli("tune", "net.py:build")
+    assert result.returncode == 1 and "exited with code 3" in result.stdout and earlier.exists()

@@ -7,12 +7,11 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from linearbench.errors import UsageError, WrongType
 from linearbench.layers import FORMULATIONS
-from linearbench.measure import machine, values
+from linearbench.measure import machine, precision, values
 from linearbench.measure.options import FLAGS, Options
 from linearbench.measure.presets import PRESETS
 from linearbench.subjects import specs
@@ -26,12 +25,8 @@ _FIELDS = {"device": "devices", "dtype": "dtypes"}  # of `Options`, where the ar
 @contextmanager
 def caller_unchanged() -> Iterator[None]:
     """Also against a layer's file, which may set any of these as it loads."""
-    dtype = torch.get_default_dtype()
-    try:
-        with callers_imports_kept(), machine.apart():
-            yield
-    finally:
-        torch.set_default_dtype(dtype)
+    with callers_imports_kept(), precision.flags_kept(), machine.apart():
+        yield
 
 
 def options(

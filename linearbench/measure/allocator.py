@@ -56,6 +56,7 @@ def pages_kept(size: int) -> Iterator[None]:
 
     This changes no setting of malloc's, since none can be read, and so none could be put back.
     """
+    age()
     count = -(-size // _UNDER_LARGE) + 1 if glibc() else 0
     blocks = sorted(glibc().malloc(_UNDER_LARGE - (64 << 10)) or 0 for _ in range(count))
     try:

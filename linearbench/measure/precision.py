@@ -5,7 +5,7 @@ so we keep the two in step and put both back.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -43,6 +43,38 @@ def deterministic_convolutions() -> Iterator[None]:
             undo.callback(setattr, cudnn, flag, getattr(cudnn, flag))
             setattr(cudnn, flag, value)
         yield
+
+
+@contextmanager
+def flags_kept() -> Iterator[None]:
+    """Put back the global flags that scripts tend to set."""
+    backends: Any = torch.backends
+    operators = [backends, cudnn, backends.mkldnn, cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    operators += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    with ExitStack() as undo:
+        for operator in reversed(operators):  # parents are restored first
+            undo.callback(_restore, operator, operator.fp32_precision)
+        with suppress(RuntimeError):  # the caller has used the newer API
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        with suppress(RuntimeError):
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+        for owner, flag in (
+            (cudnn, "benchmark"),
+            (cudnn, "deterministic"),
+            (cudnn, "enabled"),
+            (backends.mkldnn, "enabled"),
+        ):
+            undo.callback(_put_back, owner, flag, getattr(owner, flag))
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        undo.callback(
+            torch.set_anomaly_enabled, torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+        )
+        yield
+
+
+def _put_back(owner: Any, flag: str, value: bool) -> None:
+    if getattr(owner, flag) != value:  # torch's test tools forbid setting them
+        setattr(owner, flag, value)
 
 
 def _old_cudnn_flag() -> bool:

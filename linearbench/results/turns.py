@@ -1,7 +1,6 @@
 """Two versions that were timed in turns: which rounds count, and when there are enough of them."""
 
 from collections.abc import Sequence
-from statistics import fmean
 
 from linearbench.results import statistics
 from linearbench.results.record import Visit
@@ -20,7 +19,7 @@ def undisturbed(visits: Sequence[Visit]) -> list[Visit]:
     that side's own doing, and stay.
     """
     sides = [[block for visit in visits for block in visit[side]] for side in (0, 1)]
-    fewer, more = sorted(fmean(block > _limit(min(blocks)) for block in blocks) for blocks in sides)
+    fewer, more = sorted(map(_stalled_share, sides))
     limit = _limit(min(map(sum, zip(*sides, strict=True))))
     rounds = ([pair for pair in zip(*visit, strict=True) if sum(pair) <= limit] for visit in visits)
     kept = [([new for new, _ in own], [old for _, old in own]) for own in rounds if own]
@@ -56,6 +55,11 @@ def is_decided(
     (_, low, high), limit = statistics.ratio(kept, CONFIDENCE), 1 + threshold
     is_no_slower = high <= limit and (low >= 1 / limit or high < 1 / limit or spent_s >= budget_s)
     return low > limit or (is_no_slower and not may_all_be_stalled(visits, handover_s))
+
+
+def _stalled_share(blocks: Sequence[float]) -> float:
+    limit = _limit(min(blocks))
+    return sum(block > limit for block in blocks) / len(blocks)
 
 
 def _limit(fastest_s: float) -> float:
