@@ -93,24 +93,24 @@ def pytest_runtestloop(session: pytest.Session) -> bool | None:
         tests[item.originalname, cast(Case, item.callspec.params["case"])] = item
     chosen = {case for _, case in tests}
 
+    def call(name: str, case: Case) -> None:
+        if item := tests.get((name, case)):
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        if run.error:
+            raise run.error
+        if session.shouldfail or session.shouldstop:
+            raise session.Interrupted(session.shouldfail or session.shouldstop)
+
     def visit(bench: Bench, case: Case) -> None:
         visits = len(bench.row(case).visits)
-        for item in tests.pop(("test_memory", case), None), tests.get(("test_speed", case)):
-            if item and bench.is_open(case):
-                item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-            if run.error:
-                raise run.error
-            if session.shouldfail or session.shouldstop:
-                raise session.Interrupted(session.shouldfail or session.shouldstop)
-        if (
-            bench.is_open(case) and len(bench.row(case).visits) == visits
-        ):  # its timing is deselected or skipped
+        call("test_speed", case)
+        if bench.is_open(case) and len(bench.row(case).visits) == visits:  # it is deselected or skipped
             bench.close(case)
 
     try:
         cases = [case for case in run.roster.cases if case in chosen]
         run.bench = Bench(run.job, run.roster, cases, run.send)
-        measure(run.bench, visit)
+        measure(run.bench, lambda _, case: call("test_memory", case), visit)
     except (UsageError, OSError) as error:
         run.error = error
         raise pytest.UsageError(str(error)) from error

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-_LARGE = 32 << 20  # from here on a block is mapped afresh, and its pages are faulted in on each call
-_UNDER_LARGE = _LARGE - (64 << 10)
+LARGE = 32 << 20  # from here on a block is mapped afresh, and its pages are faulted in on each call
+_UNDER_LARGE = LARGE - (64 << 10)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -31,7 +31,7 @@ def age() -> None:
 def settle() -> None:
     """Also keep the top of the heap, whose size depends on history. There is no way back."""
     if glibc():
-        glibc().mallopt(_M_MMAP_THRESHOLD, _LARGE)
+        glibc().mallopt(_M_MMAP_THRESHOLD, LARGE)
         glibc().mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
@@ -40,9 +40,9 @@ def fresh_large_blocks(peak_bytes: int) -> Iterator[None]:
     """Plug the heap's large holes. A 75 MB tensor that falls into one runs six times as fast."""
     plugs: list[ctypes.c_void_p] = []
     try:
-        while glibc() and peak_bytes >= _LARGE and len(plugs) < 1000:
-            plugs.append(ctypes.c_void_p(glibc().malloc(_LARGE)))
-            if not 0 <= glibc().malloc_usable_size(plugs[-1]) - _LARGE < 1024:
+        while glibc() and peak_bytes >= LARGE and len(plugs) < 1000:
+            plugs.append(ctypes.c_void_p(glibc().malloc(LARGE)))
+            if not 0 <= glibc().malloc_usable_size(plugs[-1]) - LARGE < 1024:
                 break  # rounded up to a page, so it was mapped: no hole is left
         yield
     finally:

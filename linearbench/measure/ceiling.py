@@ -10,10 +10,10 @@ from linearbench.measure.clock import Stopwatch
 from linearbench.measure.steps import step
 
 
-def ceiling(device: str, dtype: torch.dtype) -> float:
+def ceiling(device: str, dtype: torch.dtype, with_our_kernel: bool) -> float:
     """GFLOP/s of the best call of a large product, through BLAS, the conv library or our kernel."""
     best = 0.0
-    for key in ("linear", "conv_1x1_nhwc", "fused"):
+    for key in ("linear", "conv_1x1_nhwc", *["fused"] * with_our_kernel):
         size, seconds = 96, 0.0
         # A way that cannot run here sets no ceiling, and must not end a run that never asked for it.
         with suppress(Exception), torch.no_grad():

@@ -53,7 +53,8 @@ def _of_setting(setting: Setting, rows: Sequence[Row]) -> str:
     def pace(layer: str) -> str:
         ratios = sorted(row.ratio for row in layers[layer] if row.ratio)
         spread = f" on average ({span(speed(ratios[-1]), speed(ratios[0]))})" * (len(ratios) > 1)
-        return f"{speed(means[layer])} as fast as {setting.reference}{spread}"
+        slow = f", so it takes {means[layer]:,.0f} times as long" * (means[layer] >= 10)
+        return f"{speed(means[layer])} as fast as {setting.reference}{spread}{slow}"
 
     parts = []
     if rivals and means[rivals[0]] * CLEAR_LEAD < 1:

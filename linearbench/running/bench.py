@@ -134,7 +134,9 @@ class Bench:
         if is_timed and not self._job.gate and ceiling_key(case) not in self.record.ceilings:
             self._send(Activity())
             with machine.settings(case.device, case.threads, self._job.options.tf32):
-                gflops = ceiling(case.device, getattr(torch, case.dtype))
+                # Its first call takes seconds, which is as long as a small run.
+                with_our_kernel = any(own.layer == "fused" for own in cases)
+                gflops = ceiling(case.device, getattr(torch, case.dtype), with_our_kernel)
             if gflops:
                 self.record.append(ceilings={ceiling_key(case): round(gflops, 1)})
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 
-from linearbench.measure import machine
+from linearbench.measure import allocator, machine
 from linearbench.results.case import Case
 from linearbench.running.bench import Bench
 from linearbench.running.roster import Roster
@@ -12,16 +12,24 @@ from linearbench.running.run_job import RunJob
 from linearbench.running.schedule import sweep
 from linearbench.running.supervisor import Send
 
+Action = Callable[[Bench, Case], None]
+
 
 def work(send: Send, job: RunJob) -> None:
     roster = Roster(job, send)
-    measure(Bench(job, roster, roster.cases, send), Bench.visit)
+    measure(Bench(job, roster, roster.cases, send), Bench.admit, Bench.visit)
 
 
-def measure(bench: Bench, visit: Callable[[Bench, Case], None]) -> None:
-    """`visit` is the bench's own, or a test that calls it."""
+def measure(bench: Bench, admit: Action, visit: Action) -> None:
+    """`admit` and `visit` are the bench's own, or tests that call them."""
     cases = [row.case for row in bench.record.rows if bench.is_open(row.case)]
     for _, group in itertools.groupby(cases, lambda case: case.setting):
         with machine.apart():
-            sweep(setting := list(group), partial(visit, bench), bench.is_open, bench.is_slow)
+            for case in (setting := list(group)):
+                admit(bench, case)
+                # One visit at once leaves a figure after an early Ctrl-C. A large case waits for the largest
+                # to have run, since a virtual machine's first use of its memory is several times as slow.
+                if bench.is_open(case) and (bench.row(case).peak_bytes or 0) < allocator.LARGE:
+                    visit(bench, case)
+            sweep(setting, partial(visit, bench), bench.is_open, bench.is_slow)
             bench.end_setting(setting)
