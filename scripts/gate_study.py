@@ -24,6 +24,7 @@ from linearbench.running.run_job import RunJob
 from linearbench.running.supervisor import supervise
 
 BATCHES, MODES = (1, 4, 64), ("forward", "backward")
+LORA = f"{Path(__file__).parents[1]}/examples/lora.py:LoRA(rank=4)"
 # The slowdown is a share of the product's usual time, so a stall on a busy machine does not enlarge it.
 LAYER = """
 import time, torch
@@ -52,7 +53,7 @@ def versions(folder: Path, count: int) -> None:
     cases = {"preset": "default", "batch_sizes": BATCHES, "device": "cpu", "progress": False}
 
     start = time.perf_counter()
-    pairs = itertools.cycle([("fused", "fused"), (old, same), ("conv_1x1", "conv_1x1")])
+    pairs = itertools.cycle([("fused", "fused"), (old, same), ("conv_1x1", "conv_1x1"), (LORA, LORA)])
     found = [linearbench.compare(*pair, modes=MODES, **cases) for pair in itertools.islice(pairs, count)]
     changes = [change for one in found for change in one.changes]
     unsure = sum(change.speed == Speed.INCONCLUSIVE for change in changes)

@@ -197,11 +197,11 @@ TWO_D_ONLY = """
 """
 
 
-def test_command(cli, write, here):
+def test_command(supervised_cli, write, here):
     write("layers.py", TWO_D_ONLY)
     layers = "--layer", "layers.py:Crashes", "--layer", "layers.py:Naive", "--layer", "conv_full"
     files = "--json", "out/a.json", "--junit", "out/a.xml", "--plot", "out/error.png"
-    result = cli("check", *layers, "--dtype", "fp32", "--device", "cpu", *files)
+    result = supervised_cli("check", *layers, "--dtype", "fp32", "--device", "cpu", *files)
     assert result.returncode == 1
     for text in (
         "FAIL 1-D input",

@@ -26,7 +26,7 @@ TINY = {"batch_sizes": [1, 4], "modes": ["forward"], "device": "cpu", "budget": 
 
 
 class Mine(nn.Linear):
-    """A <b>product</b> of my own."""
+    """A <b>product of my own, with no /sqrt(d)."""
 
     def forward(self, x):
         y = x @ self.weight.T
@@ -59,6 +59,17 @@ def test_every_way_to_give_a_layer(write):
     assert all(row["time_s"] and row["ratio"] and row["page_faults"] is not None for row in rows)
 
 
+def test_built_modules_keep_their_widths_and_their_dtype():
+    rows = run(Mine(8, 6).bfloat16(), Mine(16, 4).bfloat16(), "fused", shapes=None, batch_sizes=2).rows
+    assert {(row["status"], row["dtype"]) for row in rows} == {("ok", "bfloat16")}
+    assert [(row["layer"], row["input_shape"], row["out_features"]) for row in rows] == [
+        *((layer, "2x8", 6) for layer in ("linear", "Mine", "fused")),
+        *((layer, "2x16", 4) for layer in ("linear", "Mine #2", "fused")),
+    ]
+    for layer, reference in (Mine, nn.Linear(8, 6)), (Mine(8, 6), Mine), (Mine(8, 6).double(), None):
+        assert linearbench.assert_agrees(layer, reference=reference, device="cpu", only="values")
+
+
 def test_a_built_module_on_its_own_input():
     results = linearbench.run(nn.Embedding(10, 4), example_input=torch.randint(10, (3, 5)), **TINY)
     assert results.passed and [row["input_shape"] for row in results.rows] == ["1x5", "4x5"]
@@ -85,8 +96,11 @@ def test_saved_results_are_those_of_the_command(here, cli):
     with (here / "a/results.csv").open() as file:
         assert list(next(csv.DictReader(file))) == list(results.rows[0])
     page = (here / "a/report.html").read_text()
-    assert "A &lt;b&gt;product" in page and "linearbench.run(Mine, preset=" in page
+    assert (
+        "A &lt;b&gt;product of my own, with no /sqrt(d)" in page and "linearbench.run(Mine, preset=" in page
+    )
     assert linearbench.compare("a", results).passed and cli("compare", "a", "a").returncode == 0
+    assert "Python objects" in cli("run", "--resume", "--out", "a").stderr
     with pytest.raises(ValueError, match="already holds"):
         run(Mine, out="a")
     with pytest.raises(ValueError, match="already holds"):

@@ -1,5 +1,6 @@
 import pytest
 
+import linearbench
 from linearbench.results.comparison import of_runs
 
 CASE = ("fused", 1)
@@ -105,3 +106,13 @@ def test_the_cost_of_a_page_fault_may_differ_between_runs(stored):
         return of_runs(old, new, 0.1).changes[0].speed
 
     assert (speed("many", 18_000), speed("none", 0)) == ("inconclusive", "slower")
+
+
+def test_a_threshold_from_python(stored):
+    stored("old", {CASE: 1.0}), stored("new", {CASE: 1.5})
+    assert [linearbench.compare("old", "new", threshold=t).passed for t in (0.1, "10%", 10, 0.7)] == [
+        *[False] * 3,
+        True,
+    ]
+    with pytest.raises(ValueError, match=r"1\.5% or 150%"):
+        linearbench.compare("old", "new", threshold=1.5)

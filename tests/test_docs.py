@@ -43,7 +43,9 @@ def test_links(page):
             headings = re.findall(
                 r"^#+ (.*)", (page.parent / target).read_text(encoding="utf-8"), re.MULTILINE
             )
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings
+            ]
 
 
 def test_the_guides_failure_is_what_check_prints(cli, monkeypatch):

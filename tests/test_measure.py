@@ -50,7 +50,9 @@ def test_the_broadcast_tensor_is_seen():
     output, products = 32 * 1024 * 4, 32 * 1024 * 576 * 4
     assert usage(step_of("linear", "forward")[1]).peak_bytes == output
     assert usage(step_of("broadcast", "forward")[1]).peak_bytes == products + 2 * output
-    assert 2 * products < usage(step_of("broadcast", "forward_backward")[1]).peak_bytes < 2.1 * products
+    _, both = step_of("broadcast", "forward_backward")
+    both.run(None)  # torch imports more at its first backward
+    assert 2 * products < usage(both).peak_bytes < 2.1 * products
 
 
 def test_numpy_is_counted():

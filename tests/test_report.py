@@ -126,3 +126,10 @@ def test_a_record_is_saved_whole(here):
     for folder in ROOT / "tests/format_1", ROOT / "results/cpu":
         records.write(record := records.load(folder), here / folder.name)
         assert vars(records.load(folder.name)) == vars(record) | {"folder": Path(folder.name)}
+
+
+def test_a_layer_that_sometimes_raises_is_not_the_answer(cli, stored, here):
+    stored("a", FIGURES | {("Mine", 1): 0.1, ("Mine", 2): {"status": "error", "detail": "KeyError"}})
+    assert cli("report", "a").returncode == 0
+    markdown = (here / "a/report.md").read_text()
+    assert "fused is the fastest overall" in markdown and "| Mine | does not always run |" in markdown

@@ -127,7 +127,7 @@ def test_a_layer_that_cannot_be_built_or_called_gets_a_spec_that_works(write, sp
     ("layer", "message"),
     [
         (lambda n, m: 3, "not an nn.Module"),
-        (nn.Conv2d(2, 2, 1), r"example_input=torch.randn\(8, 2, 16, 16\)"),
+        (nn.Conv2d(3, 4, 3), r"example_input=torch.randn\(8, 3, 16, 16\)"),
         ("torch.nn:Linear(__import__('os').mkdir('made'))", "is not a literal"),
         ("torch.nn:Linear(bias=false)", "false in Linear.* is not a literal"),
         ("torch.nn:Linear(**{'bias': 1})", "is not a literal"),
@@ -228,11 +228,33 @@ def test_two_checkouts_keep_their_own_modules(write, monkeypatch, file, helper, 
     assert found == [1, 0, 1, 0] and sys.path == path
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "helper", "folder", "on_path"),
+    [
+        ("base/src/pk/nn/my.py", "pr/src/pk/nn/my.py", "src/pk/ops.py", "pr", "pr/src"),
+        ("base/bench/my.py", "pr/bench/my.py", "src/pk/ops.py", "pr", "pr/src"),
+        ("base/models/my.py", "pr/models/my.py", "pk/ops.py", ".", "pr"),
+        ("base/models/my.py", "pr/models/renamed.py", "pk/ops.py", "pr", "elsewhere"),
+        ("pr/base/models/my.py", "pr/models/my.py", "pk/ops.py", "pr", "elsewhere"),
+    ],
+)
+def test_an_old_checkout_does_not_import_from_the_new_one(
+    write, here, monkeypatch, old, new, helper, folder, on_path
+):
+    write(f"{old.partition('base/')[0]}base/{helper}", "AGE = 0"), write(f"pr/{helper}", "AGE = 1")
+    files = [
+        write(file, "import torch, pk.ops\nclass L(torch.nn.Linear): age = pk.ops.AGE") for file in (old, new)
+    ]
+    monkeypatch.syspath_prepend(here / on_path)
+    monkeypatch.chdir(folder)
+    assert [subject(f"{file}:L").maker.source.age for file in files] == [0, 1]
+
+
 def test_an_edited_neighbour_is_read_again_and_the_callers_namesake_stays(write, monkeypatch):
     monkeypatch.syspath_prepend(write("mine/my_helpers.py", "AGE = 'mine'").parent)
     mine = importlib.import_module("my_helpers")
     write("a/fc.py", "import torch, my_helpers\nclass L(torch.nn.Linear): age = my_helpers.AGE")
-    for age in 1, 22:
+    for age in 1, 2:
         write("a/my_helpers.py", f"AGE = {age}")
         with callers_imports_kept():
             assert subject("a/fc.py:L").maker.source.age == age

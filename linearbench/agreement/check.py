@@ -59,7 +59,7 @@ class Check:
         with machine.apart("cpu"):
             standard = standard_for(*pair(layer, reference, names, example), seed)
         words = [_source(layer)]
-        words += [f"reference={_source(reference)}"] if reference is not None else []
+        words += [f"reference={_source(reference, 'YOUR_REFERENCE')}"] if reference is not None else []
         words += (
             [f"example_input={example.shape if example.values is None else 'YOUR_INPUT'}"] if example else []
         )
@@ -225,9 +225,9 @@ class Check:
         return Examiner(standard, verdict.device, getattr(torch, verdict.dtype), seed)
 
 
-def _source(layer: Given) -> str:
+def _source(layer: Given, otherwise: str = "YOUR_LAYER") -> str:
     layer = layer.source if isinstance(layer, Named) else layer
     if isinstance(layer, str):
         return repr(layer)
     module, name = getattr(layer, "__module__", "__main__"), getattr(layer, "__qualname__", "<>")
-    return "YOUR_LAYER" if "<" in name else name if module == "__main__" else repr(f"{module}:{name}")
+    return otherwise if "<" in name else name if module == "__main__" else repr(f"{module}:{name}")

@@ -13,9 +13,8 @@ from linearbench.errors import UsageError, WrongType
 from linearbench.layers import FORMULATIONS
 from linearbench.measure import machine, precision, values
 from linearbench.measure.options import FLAGS, Options
-from linearbench.measure.presets import PRESETS
+from linearbench.results.case import ITEMSIZES
 from linearbench.subjects import specs
-from linearbench.subjects.discovery import rows_for
 from linearbench.subjects.homes import callers_imports_kept
 from linearbench.subjects.inputs import Example
 
@@ -42,18 +41,21 @@ def options(
         own = known.get(id(reference)) or _spec(reference)
         parsed["reference"] = values.reference(own) if isinstance(own, str) else own
     found = Options(layers=tuple(chosen), **parsed)
-    if example_input is not None:
-        example = Example.of(example_input)
-        return replace(found, input_shape=example.shape), example.values
-    built = next((layer for layer in (*layers, reference) if isinstance(layer, nn.Module)), None)
-    if built is not None and (shape := rows_for(built)):
-        batches = found.batch_sizes or PRESETS[found.preset].sweeps[0].batch_sizes
-        return replace(found, input_shape=shape, batch_sizes=batches), None
-    return found, None
+    if example_input is None:
+        return found, None
+    example = Example.of(example_input)
+    return replace(found, input_shape=example.shape), example.values
 
 
-def flattened(layers: Iterable[object]) -> list[object]:
-    return [one for layer in layers for one in (layer if type(layer) in (list, tuple) else [layer])]  # type: ignore[attr-defined]
+def own_dtype(layers: Sequence[object]) -> list[str] | None:
+    """That in which built modules are timed, unless the caller names one: theirs, if they have just one."""
+    modules = [layer for layer in layers if isinstance(layer, nn.Module)]
+    found = {str(tensor.dtype).removeprefix("torch.") for own in modules for tensor in own.parameters()}
+    return list(found) if len(found) == 1 and found <= ITEMSIZES.keys() else None
+
+
+def flattened(layers: Iterable[Any]) -> list[Any]:
+    return [one for layer in layers for one in (layer if type(layer) in (list, tuple) else [layer])]
 
 
 def _spec(layer: object) -> specs.Spec:

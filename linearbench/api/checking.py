@@ -88,11 +88,8 @@ def assert_agrees(
     """
     __tracebackhide__ = True
     with arguments.caller_unchanged():
-        options, example = arguments.options(
-            [layer], reference, example_input, device=device or None, dtype=dtype or None
-        )
-        given = (options.input_shape or None) if example is None else example
-        one = Check.of(layer, reference, seed, example_input=given, surrogate_gradients=surrogate_gradients)
+        options, _ = arguments.options([layer], None, None, device=device or None, dtype=dtype or None)
+        one = Check.of(layer, reference, seed, (None, None), example_input, surrogate_gradients)
         verdicts = list(one.verdicts(options.devices, options.dtypes, only))
     if failed := [verdict for verdict in verdicts if not verdict.passes(strict)]:
         raise AssertionError(explain(failed))

@@ -3,6 +3,7 @@
 import os
 from argparse import ArgumentTypeError
 from collections.abc import Callable
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,7 @@ def _in_turns(old: Side, new: Side, threshold: float, progress: bool, cases: dic
 
     with arguments.caller_unchanged():
         reference, example_input = cases.pop("reference", None), cases.pop("example_input", None)
+        cases["dtype"] = cases.get("dtype") or arguments.own_dtype([old, new])
         options, example = arguments.options([old, new], reference, example_input, **cases)
         job = GateJob.of(options, threshold, example_input=example)
         try:
@@ -70,8 +72,10 @@ def _in_turns(old: Side, new: Side, threshold: float, progress: bool, cases: dic
 
 
 def _threshold(given: float | str) -> float:
-    is_share = isinstance(given, float) and 0 <= given < 1
+    is_share = isinstance(given, Real) and not isinstance(given, Integral)
+    if is_share and float(given) >= 1:
+        raise UsageError(f'threshold: {given} could mean {given:g}% or {100 * given:g}%: write it as "10%"')
     try:
-        return values.percentage(f"{100 * given:f}%" if is_share else str(given))
+        return values.percentage(f"{100 * given:.4f}%" if is_share else str(given))
     except ArgumentTypeError as error:
         raise UsageError(f"threshold: {error}") from None

@@ -7,7 +7,7 @@ from linearbench.results import comparison
 from linearbench.results.comparison import Change, Outcome
 from linearbench.results.record import Record
 from linearbench.running.gate_job import GateJob
-from linearbench.subjects import specs
+from linearbench.subjects.specs import Named
 
 
 @dataclass(repr=False)
@@ -22,9 +22,9 @@ class Comparison(Printable):
 
     @classmethod
     def of_versions(cls, job: GateJob, record: Record, interrupted: bool = False) -> "Comparison":
-        old, new = map(specs.shareable, job.versions)
+        old, new = (spec.name if isinstance(spec, Named) else spec for spec in job.versions)
         changes = comparison.between_versions(record, job.threshold)
-        return cls(Outcome(changes, job.threshold, (old, new), job.checks.shareable_verdicts(), interrupted))
+        return cls(Outcome(changes, job.threshold, (old, new), job.checks.verdicts, interrupted))
 
     @property
     def changes(self) -> list[Change]:

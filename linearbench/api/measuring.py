@@ -55,14 +55,14 @@ def run(
         results.plot("speed")
     """
     folder = None if out is None else as_folder(out)
+    chosen = arguments.flattened(layers)
+    dtype = arguments.own_dtype(chosen) if dtype is None else dtype
     cases = {"shapes": shapes, "batch_sizes": batch_sizes, "modes": modes, "device": device, "dtype": dtype}
     limits = {"preset": preset, "threads": threads, "budget": budget, "max_call": max_call}
     flags = {"seed": seed, "tf32": tf32, "surrogate_gradients": surrogate_gradients}
     with claimed(folder) if folder else nullcontext():
         with arguments.caller_unchanged():
-            options, example = arguments.options(
-                arguments.flattened(layers), reference, example_input, **cases, **limits, **flags
-            )
+            options, example = arguments.options(chosen, reference, example_input, **cases, **limits, **flags)
             job = RunJob(options, folder, example_input=example, command=_as_python(options))
             try:
                 with progress_bar.shown(progress) as hear:

@@ -3,7 +3,7 @@ from argparse import Namespace
 
 from linearbench.api.results import Results
 from linearbench.cli.report import announce
-from linearbench.errors import DiskError
+from linearbench.errors import DiskError, UsageError
 from linearbench.measure.options import DEFAULT_FOLDER, Options, given
 from linearbench.results import record as records
 from linearbench.results.folder import claimed
@@ -19,9 +19,11 @@ def main(arguments: Namespace) -> int:
     if arguments.pytest:
         job.worker = "linearbench.benchmarks.worker:work"
     if job.resume:
-        stored = records.load(folder).options
+        stored = records.load(folder)
+        if not stored.can_resume:
+            raise UsageError(f"{folder} holds a run of Python objects, which the command cannot build again")
         require_ours(folder / name for name in OUTPUTS if name not in (records.FILE_NAME, "plots"))
-        job.options = job.options if given(arguments) else Options.from_stored(stored)
+        job.options = job.options if given(arguments) else Options.from_stored(stored.options)
     with claimed(folder):
         try:
             with progress.shown() as hear:

@@ -63,7 +63,8 @@ def explain(verdicts: Sequence[Verdict]) -> str:
         told |= {(verdict.layer, note, "note"): verdict for note in notes}
         if not findings and not notes:
             continue
-        lines += ["", f"{verdict.layer} {_state(verdict)} ({verdict.dtype}, {verdict.device})"]
+        place = f" ({verdict.dtype}, {verdict.device})" if verdict.dtype else ""
+        lines += ["", f"{verdict.layer} {_state(verdict)}{place}"]
         repeats = [f for f in findings if (verdict.layer, f.property, f.outcome) in told]
         fresh = [f for f in findings if f not in repeats]
         # A fault in the plainest trial shows in most others too.

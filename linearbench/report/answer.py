@@ -39,9 +39,9 @@ def _agreement(rows: Sequence[Row]) -> str:
 
 def _of_setting(setting: Setting, rows: Sequence[Row]) -> str:
     layers = defaultdict(list)
-    wrong = {row.case.layer for row in rows if row.status == "wrong"}
+    failed = {row.case.layer for row in rows if row.status in FAILED}
     for row in rows:
-        if row.time_s and row.case.layer not in wrong:
+        if row.time_s and row.case.layer not in failed:
             layers[row.case.layer].append(row)
     means = {
         layer: geometric_mean(ratios)
@@ -52,7 +52,7 @@ def _of_setting(setting: Setting, rows: Sequence[Row]) -> str:
 
     def pace(layer: str) -> str:
         ratios = sorted(row.ratio for row in layers[layer] if row.ratio)
-        spread = f" on average ({span(speed(ratios[-1]), speed(ratios[0]))})" * (len(ratios) > 1)
+        spread = f" on average ({span(speed(ratios[-1]), speed(ratios[0]))}, by case)" * (len(ratios) > 1)
         slow = f", so it takes {means[layer]:,.0f} times as long" * (means[layer] >= 10)
         return f"{speed(means[layer])} as fast as {setting.reference}{spread}{slow}"
 

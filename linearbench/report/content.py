@@ -14,7 +14,7 @@ from linearbench.report.plots import Plot, draw_run
 from linearbench.report.summary import incomplete, remarks
 from linearbench.report.text import Rows, counted, mode_name
 from linearbench.results import verdicts
-from linearbench.results.record import Record, Row, by_setting, ceiling_key
+from linearbench.results.record import FAILED, Record, Row, by_setting, ceiling_key
 from linearbench.results.table import seconds, size, speed
 
 _LONG = 15  # rows; a longer table is folded away
@@ -147,7 +147,9 @@ def _checks(record: Record) -> Table:
     for layer, rows in layers.items():
         counts = Counter(row.status for row in rows)
         passed = "consistent (formula not checked)" if any(row.checked_against for row in rows) else "agrees"
-        verdict = "disagrees" if counts["wrong"] else passed if counts["ok"] else "not checked"
+        verdict = passed if counts["ok"] else "not checked"
+        if any(counts[status] for status in FAILED):
+            verdict = "disagrees" if counts["wrong"] else "does not always run"
         worst = max((row.error_over_bound for row in rows if row.error_over_bound is not None), default=None)
         tally = ", ".join(f"{count} {status}" for status, count in counts.items())
         body.append((layer, verdict, tally, "" if worst is None else f"{worst:.2g}"))

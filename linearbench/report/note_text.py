@@ -7,7 +7,10 @@ from linearbench.results.verdicts import Verdict
 _NEAR = Property.NEAR_A_WEIGHT
 _WORDING = {
     Note.NOT_LINEAR: NOT_LINEAR_HINT,
-    Note.DIFFERS_FROM_OLD: "if it is meant to compute something other than before, give --reference self",
+    Note.DIFFERS_FROM_OLD: (
+        "if its formula is meant to change, or the two differ in state that is no parameter or buffer, "
+        "give --reference self"
+    ),
     Note.HELD_TO_ITSELF: "it was held to a copy of itself, so the formula itself was not checked",
     Note.UNJUDGED: "rounding alone can change most of {} entirely, so those elements were not judged",
     Note.CANCELS_NEAR_A_WEIGHT: f"it loses its digits on {_NEAR}, far from zero: {_NEAR.cause}; {_NEAR.cure}",

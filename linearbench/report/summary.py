@@ -49,8 +49,7 @@ def remarks(record: Record) -> list[str]:
 
 def incomplete(record: Record) -> str:
     unfinished = f"{record.pending} of {len(record.rows)} cases are unfinished"
-    can_resume = record.folder and record.command.startswith("linearbench run")
-    return f"This run is incomplete: {unfinished}.{' --resume finishes it.' if can_resume else ''}"
+    return f"This run is incomplete: {unfinished}.{' --resume finishes it.' if record.can_resume else ''}"
 
 
 def _table(setting: Setting, rows: list[Row]) -> Table:

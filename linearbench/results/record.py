@@ -76,6 +76,10 @@ class Record:
         return sum(row.status == "pending" for row in self.rows)
 
     @property
+    def can_resume(self) -> bool:
+        return bool(self.folder) and not self.command.startswith("linearbench.run(")
+
+    @property
     def failed(self) -> list[Row]:
         return [row for row in self.rows if row.status in FAILED]
 

@@ -48,9 +48,8 @@ class CheckJob:
 
         def cut(rerun: str) -> str:
             for spec in filter(None, (*self.options.layers, self.options.reference)):
-                typed = spec.source if isinstance(spec, specs.Named) else spec
-                if isinstance(typed, str):
-                    rerun = rerun.replace(repr(typed), repr(specs.shareable(typed)))
+                if isinstance(spec, str):
+                    rerun = rerun.replace(repr(spec), repr(specs.shareable(spec)))
             return rerun
 
         return [

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from linearbench.agreement.check import Check
-from linearbench.errors import UsageError
+from linearbench.errors import UsageError, one_line
 from linearbench.results.case import SELF
 from linearbench.results.comparison import NEW, OLD
 from linearbench.results.notes import Note
@@ -27,7 +27,8 @@ def work(send: Send, job: GateJob) -> None:
             try:
                 checking.give_verdicts(send, job.checks, _check(send, job.checks, name), (start, 0.25))
             except UsageError as error:  # it was built for the timing, so this is its fault
-                send(Verdict(name, "", "", "", [Finding("values", "fail", str(error), raised=True)]))
+                cause = error.__cause__ or error
+                send(Verdict(name, "", "", "", [Finding("values", "fail", one_line(cause), raised=True)]))
 
 
 def _check(send: Send, job: CheckJob, name: str) -> Check:

@@ -30,30 +30,38 @@ class Lineup:
         self.specs = options.specs(list(FORMULATIONS), *third)
         self._third = self.specs[third[0]] if third else None
         self._chosen = {self.specs[spec] for spec in options.layers}
-        given = options.input_shape if job.example_input is None else job.example_input
-        self._example = Example.of(given) if options.input_shape else None
         self._subjects: dict[str, Subject] = {}
         self._standards: dict[tuple[object, ...], Standard] = {}
-        outputs = options.shapes[0][1] if options.shapes else None
-        # Those built as written come first, and lend their number of outputs to the others.
+        self._example: Example | None = None  # the user's, or else the rows that the first built module takes
+        # Our formulations stand beside each of the others, on its input and with its widths.
+        self._places: dict[tuple[int, int], Example] = {}
+        given = options.input_shape if job.example_input is None else job.example_input
+        self._load(Example.of(given) if options.input_shape else None)
+        require_own_operators(own.maker.home for own in self._subjects.values())
+
+    def _load(self, given: Example | None) -> None:
+        shapes, self._example = self._options.shapes, given
+        outputs = shapes[0][1] if shapes else None
+        # Those built as written come first, and lend their input and number of outputs to the others.
         for spec in sorted(self.specs, key=lambda spec: not _is_as_written(spec)):
             if (name := self.specs[spec]) not in self._lost:
-                begin(name)
-                found = subject(spec, name, None if spec in FORMULATIONS else self._example, outputs)
-                self._subjects[name], outputs = found, outputs or (found.widths[1] if found.example else None)
-        # Our formulations stand beside each of the others, on its input and with its widths.
+                self._begin(name)
+                example = None if spec in FORMULATIONS else given if _is_as_written(spec) else self._example
+                self._subjects[name] = found = subject(spec, name, example, outputs)
+                if found.example:
+                    self._example, outputs = self._example or found.example, outputs or found.widths[1]
+        fixed = {own.widths for own in self._subjects.values() if own.example}
         self._places = {
             own.widths: own.example for own in self._subjects.values() if own.example and own.has_rows
         }
-        if self._example and not any(own.example for own in self._subjects.values()):
-            self._places[self._example.shape[-1], outputs or 2 * self._example.shape[-1]] = self._example
-        widths = self._places.keys() | {own.widths for own in self._subjects.values() if own.example}
-        if self._example and options.shapes and set(options.shapes) != widths:
+        if given and not fixed:
+            self._places[given.shape[-1], outputs or 2 * given.shape[-1]] = given
+        if self._example and shapes and set(shapes) != (widths := fixed | self._places.keys()):
+            source = "--input-shape and the layer give" if given else "a built module has"
             found_widths = ", ".join(f"{width}x{outputs}" for width, outputs in sorted(widths))
-            raise UsageError(f"--input-shape and the layer give the widths {found_widths}: leave --shape out")
-        if job.gate and len({own.widths for own in self._subjects.values() if own.example}) > 1:
-            raise UsageError("the two versions give different numbers of outputs on this input")
-        require_own_operators(own.maker.home for own in self._subjects.values())
+            raise UsageError(f"{source} the widths {found_widths}: leave --shape out")
+        if self._is_gate and len(fixed) > 1:
+            raise UsageError("the two versions have different numbers of inputs or outputs")
 
     def descriptions(self) -> dict[str, str]:
         """The first line of each layer's own docstring, for the report."""
@@ -97,6 +105,8 @@ class Lineup:
             choices = [shape.widths]
         for width, outputs in choices:
             own = case._replace(in_features=width, out_features=outputs)
+            if example := layer.example or self._places.get((width, outputs)):
+                own = own._replace(input_shape=example.shape[1:])
             yield from (own._replace(layer=case.reference), own)
 
     def _is_held_to_itself(self, layer: Subject) -> bool:

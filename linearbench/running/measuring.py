@@ -23,13 +23,14 @@ def work(send: Send, job: RunJob) -> None:
 def measure(bench: Bench, admit: Action, visit: Action) -> None:
     """`admit` and `visit` are the bench's own, or tests that call them."""
     cases = [row.case for row in bench.record.rows if bench.is_open(row.case)]
-    for _, group in itertools.groupby(cases, lambda case: case.setting):
-        with machine.apart():
-            for case in (setting := list(group)):
+    for setting, group in itertools.groupby(cases, lambda case: case.setting):
+        own = list(group)
+        with machine.apart(setting.device):
+            for case in own:
                 admit(bench, case)
                 # One visit at once leaves a figure after an early Ctrl-C. A large case waits for the largest
                 # to have run, since a virtual machine's first use of its memory is several times as slow.
                 if bench.is_open(case) and (bench.row(case).peak_bytes or 0) < allocator.LARGE:
                     visit(bench, case)
-            sweep(setting, partial(visit, bench), bench.is_open, bench.is_slow)
-            bench.end_setting(setting)
+            sweep(own, partial(visit, bench), bench.is_open, bench.is_slow)
+            bench.end_setting(own)

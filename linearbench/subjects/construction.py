@@ -52,7 +52,8 @@ class Maker:
         source = type(self.source) if self.is_instance else getattr(self.source, "func", self.source)
         is_torchs = getattr(source, "__module__", "").startswith("torch.")
         lines = ("" if is_torchs else str(source.__doc__ or "")).strip().splitlines()
-        return without_folders(lines[0][:200]) if lines else ""
+        line = lines[0][:200] if lines else ""
+        return without_folders(line) if re.search(r"[/\\]\S+[/\\]", line) else line  # a lone / divides
 
     @cached_property
     def options(self) -> set[str]:

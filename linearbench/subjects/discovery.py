@@ -53,7 +53,7 @@ def subject(
     reseed(0)
     with warnings.catch_warnings(action="ignore"):
         try:
-            if example:
+            if example := example or _own_rows(blank):
                 return _with_input(blank, example, out_features)
             if not maker.takes_widths:
                 maker.make(blank.widths)
@@ -73,9 +73,9 @@ def pair(
     if isinstance(reference, str) and reference in FORMULATIONS:
         other = subject(reference, names[1])
         return own, other.on(own.example, own.widths) if own.example else other
-    other = subject(reference, names[1], example, own.widths[1])
-    if other.widths != own.widths and example:
-        own = subject(layer, names[0], example, other.widths[1])
+    other = subject(reference, names[1], example := example or own.example, own.widths[1])
+    if other.example and (other.widths != own.widths or not example):
+        own = subject(layer, names[0], example or other.example, other.widths[1])
     return own, other
 
 
@@ -91,18 +91,6 @@ def called(subject: Subject) -> Subject:
             return _with_constraints(subject)
         except _FAILURES as error:
             raise UsageError(_explain(subject, None, error)) from error
-
-
-def rows_for(module: nn.Module) -> tuple[int, int] | None:
-    """The shape of a batch of rows that a built module takes, if it shows its width."""
-    sizes = [
-        size for tensor in list(module.parameters())[:4] if not is_lazy(tensor) for size in tensor.shape[::-1]
-    ]
-    maker = Maker(module, specs.Arguments((), {}), takes_widths=False, home=CALLER)
-    for width in dict.fromkeys([getattr(module, "in_features", None), *sizes]):
-        if type(width) is int and width > 0 and runs(Subject("", maker, _WIDTHS[0], Example((8, width)))):
-            return 8, width
-    return None
 
 
 def smaller_example(*subjects: Subject) -> Example | None:
@@ -121,6 +109,19 @@ def smaller_example(*subjects: Subject) -> Example | None:
 
 class _Refusal(Exception):
     """Its text follows the layer's name."""
+
+
+def _own_rows(blank: Subject) -> Example | None:
+    """A batch of rows that a built module takes, if it shows its width."""
+    if not isinstance(module := blank.maker.source, nn.Module):
+        return None
+    tensors = [tensor for tensor in list(module.parameters())[:4] if not is_lazy(tensor)]
+    widths = [getattr(module, "in_features", None), *(size for t in tensors for size in t.shape[::-1])]
+    for example in (Example((8, width)) for width in dict.fromkeys(widths) if type(width) is int and width):
+        with suppress(*_FAILURES):
+            if _takes_batches(_tried(replace(blank, example=example))[0]):
+                return example
+    return None
 
 
 def _with_any_widths(blank: Subject) -> Subject:
@@ -228,17 +229,22 @@ def _tried(blank: Subject) -> tuple[Subject, Tensor]:
     raise _Refusal(f"cannot be called on input of shape {shape}: {one_line(errors[0])}") from errors[0]
 
 
-def _call(subject: Subject) -> Any:
+def _call(subject: Subject, batch: int = 3) -> Any:
     place = subject.device, subject.dtype
-    return subject.build(*subject.widths, None, *place)(subject.input(3, subject.widths[0], *place))
+    return subject.build(*subject.widths, None, *place)(subject.input(batch, subject.widths[0], *place))
 
 
-def runs(subject: Subject) -> bool:
+def runs(subject: Subject, batch: int = 3) -> bool:
     try:
-        _call(subject)
+        _call(subject, batch)
     except _FAILURES:
         return False
     return True
+
+
+def _takes_batches(subject: Subject) -> bool:
+    """A convolution would take a batch of three for the colours of one image."""
+    return runs(subject) and runs(subject, 5)
 
 
 def _cause(error: BaseException) -> str:
@@ -259,5 +265,5 @@ def _explain(blank: Subject, example: Example | None, error: BaseException) -> s
     name = blank.name
     if blank.maker.takes_widths and not example and not isinstance(error, _Refusal):
         name += ", given in_features and out_features,"
-    advice = suggestions.advice(blank.spec, blank.maker, works, runs)
+    advice = suggestions.advice(blank.spec, blank.maker, works, _takes_batches)
     return f"{name} {_cause(error).rstrip('.')}. {advice}"

@@ -8,6 +8,7 @@ import importlib
 import pkgutil
 import site
 import sys
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,9 +17,10 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
+from linearbench.subjects.checkouts import counterparts
 from linearbench.subjects.sources import VERSIONED
 
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), str(Path(site.__file__).parent))
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 
 
 @dataclass(eq=False)
@@ -49,6 +51,9 @@ class Home:
 
     def adopt(self, folders: list[str]) -> None:
         self.folders[:0] = folders
+        self.look_again()
+
+    def look_again(self) -> None:
         self._origins.clear()
 
 
@@ -57,10 +62,13 @@ CALLER = Home([])  # of a layer that is given as an object
 
 def home_of(file: Path | None) -> Home:
     """A file's home, or with None that of a `package.module:Name`."""
-    root = file and package_root(file)
-    folders = [file.parent, root, _other_checkout(file)] if file else []
-    key = tuple(dict.fromkeys(str(folder) for folder in (*folders, Path.cwd()) if folder))
-    package = file.relative_to(root).parts[0] if file and root and root != file.parent else ""
+    folders, package = [Path.cwd()], ""
+    if file:
+        searched = [Path(entry).resolve() for entry in ("", *_process.callers_path())]
+        own = counterparts(file, (folder for folder in searched if not str(folder).startswith(_INSTALLED)))
+        folders[:0] = [file.parent, root := package_root(file), *own]
+        package = file.relative_to(root).parts[0] if root != file.parent else ""
+    key = tuple(dict.fromkeys(map(str, folders)))
     _process.offer(key)
     return _process.homes.setdefault(key, Home(list(key), package))
 
@@ -77,10 +85,12 @@ def callers_imports_kept() -> Iterator[None]:
     """Put back `sys.path` and the caller's modules. Layers' files that were edited are read again."""
     CALLER.enter()
     _process.forget_if_edited()
-    before = dict(sys.modules)
+    before, writes_none = dict(sys.modules), sys.dont_write_bytecode
+    sys.dont_write_bytecode = True  # cached bytecode would miss an edit made within the same second
     try:
         yield
     finally:
+        sys.dont_write_bytecode = writes_none
         CALLER.enter()
         sys.modules.update({name: before[name] for name in before if _top(name) in _process.names})
         _process.remember(before)
@@ -102,9 +112,11 @@ class _Process:
         self.names.update(path.name for folder in folders for path in Path(folder).glob("*/"))
         self.names -= {*VERSIONED, *sys.stdlib_module_names, "__main__"}
 
+    def callers_path(self) -> list[str]:
+        return list(sys.path) if self.current is CALLER else self._path
+
     def switch(self, home: Home) -> None:
-        if self.current is CALLER:
-            self._path = list(sys.path)
+        self._path = self.callers_path()
         # A layer's file may put a folder of its project on the path itself, and a library one of its own.
         added = [entry for entry in sys.path if entry not in (*self._path, *self.current.folders)]
         self._path += [entry for entry in added if str(entry).startswith(_INSTALLED)]
@@ -131,7 +143,7 @@ class _Process:
     def forget_if_edited(self) -> None:
         importlib.invalidate_caches()
         for home in CALLER, *self.homes.values():
-            home.adopt([])
+            home.look_again()
         if any(stamp != _stamp(module) for _, module, stamp in self._imported):
             for name, module, _ in self._imported:
                 if sys.modules.get(name) is module:
@@ -152,12 +164,6 @@ class _Process:
 
 
 _process = _Process()
-
-
-def _other_checkout(file: Path) -> Path | None:
-    """The folder that is to this file what the current one is to a file of the same name."""
-    twins = (folder for folder in reversed(file.parents) if Path(file.relative_to(folder)).is_file())
-    return next(twins, None)
 
 
 def _origin(spec: ModuleSpec | None) -> str | None:
