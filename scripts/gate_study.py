@@ -35,10 +35,9 @@ class Layer(torch.nn.Linear):
     def forward(self, x):
         start = time.perf_counter()
         y = super().forward(x)
-        end = time.perf_counter()
-        key = x.shape, self.out_features
-        fastest = self.fastest[key] = min(end - start, self.fastest.get(key, 1))
-        stop = end + {slowdown} * min(end - start, 1.5 * fastest)
+        seconds, key = time.perf_counter() - start, (x.shape, self.out_features)
+        fastest = self.fastest[key] = min(seconds, self.fastest.get(key, 1))
+        stop = {slowdown} * min(seconds, 1.5 * fastest) + time.perf_counter()
         while time.perf_counter() < stop:
             pass
         return y

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from linearbench.subjects.layer import Layer
-from linearbench.subjects.state import State
+from linearbench.subjects.state import State, is_plain
 
 
 @dataclass(frozen=True)
@@ -57,3 +57,14 @@ def share_weights(state: State, *layers: Layer) -> None:
             if name in fresh:
                 stored = layer.slots[name].stored(fresh[name], own.shape)
                 own.data = stored if stored.stride() == own.stride() else torch.empty_like(own).copy_(stored)
+
+
+def share_equal_parameters(layer: Layer, other: Layer) -> None:
+    """The same for two versions of a layer with any state. Neither may write to its parameters in a call."""
+    theirs = dict(other.module.named_parameters())
+    for name, own in layer.module.named_parameters():
+        twin = theirs.get(name)
+        if twin is None or not (is_plain(own) and is_plain(twin)):
+            continue
+        if (own.dtype, own.stride()) == (twin.dtype, twin.stride()) and torch.equal(own, twin):
+            own.data = twin.data

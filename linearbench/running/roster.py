@@ -16,7 +16,7 @@ from linearbench.agreement.standard import Standard
 from linearbench.agreement.trials import trials
 from linearbench.layers import FORMULATIONS
 from linearbench.measure import machine
-from linearbench.measure.steps import Step, layer_step, share_weights
+from linearbench.measure.steps import Step, layer_step, share_equal_parameters, share_weights
 from linearbench.results.case import SELF, Case
 from linearbench.results.notes import NOT_LINEAR_HINT
 from linearbench.results.properties import Property
@@ -114,7 +114,10 @@ class Roster:
         elif paired:
             # Each gets new buffers, and the first to ask must not always get the luckier ones.
             order = -1 if turn // 2 % 2 else 1
-            return [step for own in (case, partner)[::order] for step in self.steps(own)][::order]
+            steps = [step for own in (case, partner)[::order] for step in self.steps(own)][::order]
+            if not (standard.traits.moving or other.traits.moving):
+                share_equal_parameters(self._built(standard.build, case), self._built(other.build, case))
+            return steps
         layers = [self._built(build, case) for build in builds]
         exam = self._examiner(standard, case)
         if (key := _data_key(standard, case)) not in self._kept:
