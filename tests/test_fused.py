@@ -227,7 +227,7 @@ LEARNT, PER_FEATURE = torch.tensor(2.0, requires_grad=True), torch.ones(7)
         (lambda x, w: x * w if x.sum() > 0 else w, "elementwise"),
         (lambda x, w: x * w * torch.rand_like(x), "elementwise"),
         (lambda x, w: x.detach().mul_(2) * w, "in place"),
-        (lambda x, w: torch.from_numpy(x.detach().numpy() * 2) * w, "did not compute"),
+        (lambda x, w: torch.from_numpy(x.detach().numpy() * 2) * w, "stay in torch"),
         (lambda x, w: (x.view(torch.int64) + w.view(torch.int64)).view(x.dtype), "elementwise"),
         (lambda x, w: 1.0, "elementwise"),
         ("l2", "product, l1, sqdist, add"),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from linearbench.layers.fused import operators, tiles  # noqa: F401  (registers the operators)
+from linearbench.layers.fused.apart import is_plain
 from linearbench.layers.fused.program import WEIGHT, X, Y, evaluate, reads
 from linearbench.layers.fused.tracing import NAMED_OPS, Term, trace
 
@@ -59,7 +60,7 @@ class Reduce(torch.autograd.Function):
                 picked = [
                     _pick(t, own, winners.long()) for t, own in ((x, X), (weight, WEIGHT), (tangent, axes))
                 ]
-                total = total + evaluate(term.program, picked)
+                total = total + Pointwise.apply(term, *picked)
         return (total if tangents[2] is None else total + tangents[2]), None
 
     @staticmethod
@@ -117,16 +118,53 @@ class Sum(torch.autograd.Function):
         return torch.stack([Sum.apply(*sample) for sample in _samples(info, in_dims, args)]), 0
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether neither torch.func nor forward-mode autograd is following this tensor."""
-    unwrapped = torch.func.debug_unwrap(tensor, recurse=False)
-    return unwrapped is tensor and torch.autograd.forward_ad.unpack_dual(tensor).tangent is None
+class Pointwise(torch.autograd.Function):
+    """(term, *operands) -> the term on operands of one shape, with the op's own derivatives.
+
+    A program has no `detach` and no custom backward, so autograd must not go through it.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*args: Any) -> Tensor:
+        return _on_elements(*args).clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.term, *operands = inputs
+        ctx.save_for_backward(*operands)
+        ctx.save_for_forward(*operands)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(
+            Pointwise.apply(ctx.term.partial(index, Y), *ctx.saved_tensors, grads[0]) if needed else None
+            for index, needed in enumerate(ctx.needs_input_grad[1:])
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        shape = ctx.saved_tensors[-1].shape
+        return sum(
+            Pointwise.apply(ctx.term.partial(index, Y), *ctx.saved_tensors, tangent.expand(shape))
+            for index, tangent in enumerate(tangents[1:])
+            if tangent is not None
+        )
+
+
+def _on_elements(term: Term, *operands: Tensor) -> Tensor:
+    return evaluate(term.program, operands).expand(operands[-1].shape)
+
+
+def _is_followed(*operands: Tensor) -> bool:
+    """Whether anything will differentiate what is made from these."""
+    return torch.is_grad_enabled() or not all(map(is_plain, operands))
 
 
 def _summer(*operands: Tensor) -> Callable[..., Tensor]:
     """`Sum`, without autograd's overhead if nothing will differentiate the result."""
-    followed = torch.is_grad_enabled() or not all(map(is_plain, operands))
-    return Sum.apply if followed else Sum.forward
+    return Sum.apply if _is_followed(*operands) else Sum.forward
 
 
 def _samples(info: Any, in_dims: tuple[int | None, ...], args: tuple[Any, ...]) -> list[list[Any]]:
@@ -146,12 +184,14 @@ def _to_winners(term: Term, index: int, x: Tensor, weight: Tensor, grad: Tensor,
     zero = grad.new_zeros(()) + x.new_zeros(()) + weight.new_zeros(())  # batched if any of them is
     out = zero.new_zeros((x, weight)[index].shape)
     step = max(1, tiles.tile_elements(term.program, x) // (2 * max(1, len(x))))
+    followed = _is_followed(x, weight, grad)
     for start in range(0, len(weight), step):
         count = min(step, len(weight) - start)
         where = winners.narrow(1, start, count).long()
         parts = enumerate(((x, X), (weight.narrow(0, start, count), WEIGHT)))
-        picked = [_pick(*part, where) if reads(term.program, position) else zero for position, part in parts]
-        values = evaluate(term.program, (*picked, grad.narrow(1, start, count))).expand(where.shape)
+        picked = [_pick(*part, where) if followed or reads(term.program, i) else zero for i, part in parts]
+        operands = *picked, grad.narrow(1, start, count)
+        values = (Pointwise.apply if followed else _on_elements)(term, *operands)
         if index == 0:
             out.scatter_add_(1, where, values)
         else:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from linearbench.layers.base import HALF_TYPES, check_operands, on_rows
-from linearbench.layers.fused.derivatives import Reduce, is_plain
+from linearbench.layers.fused.apart import is_plain
+from linearbench.layers.fused.derivatives import Reduce
 from linearbench.layers.fused.operators import why_tiled
 from linearbench.layers.fused.program import Y
 from linearbench.layers.fused.tracing import NAMED_OPS, Op, trace

@@ -100,6 +100,15 @@ def _divide(a: _Value, b: Any, rounding_mode: str | None = None) -> _Value:
     return a / b
 
 
+def _on_truths(rule: Callable[..., _Value]) -> Callable[..., _Value]:
+    def checked(*arguments: Any) -> _Value:
+        if not all(getattr(argument, "is_truth", False) for argument in arguments):
+            raise NotImplementedError("bitwise operation on integers")
+        return rule(*arguments)
+
+    return checked
+
+
 def _mapped(primitive: str) -> Callable[..., _Value]:
     return lambda a, *others: a.apply(primitive, *others)
 
@@ -130,9 +139,9 @@ _RULES: dict[str, Callable[..., _Value]] = {
     "logical_and": lambda a, b: a.logical("and", b),
     "logical_or": lambda a, b: a.logical("or", b),
     "logical_not": lambda a: a.apply("eq", 0),
-    "bitwise_and": lambda a, b: a.logical("and", b),
-    "bitwise_or": lambda a, b: a.logical("or", b),
-    "bitwise_not": lambda a: a.apply("eq", 0),
+    "bitwise_and": _on_truths(lambda a, b: a.logical("and", b)),
+    "bitwise_or": _on_truths(lambda a, b: a.logical("or", b)),
+    "bitwise_not": _on_truths(lambda a: a.apply("eq", 0)),
     "threshold_backward": lambda g, a, threshold: a.apply("le", threshold).where(0, g),
     "leaky_relu_backward": lambda g, a, slope, is_result: a.apply("gt", 0).where(g, g * slope),
     "sigmoid_backward": lambda g, y: g * (y.number(1) - y) * y,
@@ -165,7 +174,8 @@ def lower(text: str, dtype: torch.dtype) -> Steps | str:
             if name == "operand":
                 values.append(_Value(steps, "operand", args[0]))
             elif name in ("scalar", "cast") and args[1] == torch.bool:
-                values.append(zero.number(args[0]).truth())
+                is_truth = getattr(args[0], "is_truth", False)
+                values.append(args[0] if is_truth else zero.number(args[0]).truth())
             elif name == "scalar" or (name == "cast" and (args[1] == dtype or args[0].is_truth)):
                 values.append(zero.number(args[0]))
             elif name in _RULES:

@@ -1,21 +1,20 @@
 """Record an op, and each derivative that autograd gives it, as a `Program`."""
 
 import json
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from linearbench.layers.fused.apart import apart, is_plain, on_a_new_thread
 from linearbench.layers.fused.fingerprint import fingerprint
 from linearbench.layers.fused.program import WEIGHT, Program, X
 from linearbench.torch_private import TorchDispatchMode
 
 Op = Callable[[Tensor, Tensor], Tensor]
-T = TypeVar("T")
 
 NAMED_OPS: dict[str, Op] = {
     "product": lambda x, w: x * w,
@@ -29,6 +28,8 @@ _FILLS = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1, "new_ones": 1, "full_
 # Elementwise, though torch does not tag them so.
 _UNTAGGED = {"rsub", "where", "masked_fill", "floor_divide", "hardswish", "mish", "softplus", "huber_loss"}
 _UNTAGGED |= {"leaky_relu", "hardtanh", "hardsigmoid", "elu", "gelu", "silu", "threshold"}
+_READS_VALUES = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
+_WIDE_INTEGERS = (torch.int32, torch.int64)  # small ones are exact in floating point
 # These stay in the program's text, where the compiler can fold them.
 _FOLDED = (0, 1, -1, 2, 0.5)
 
@@ -39,13 +40,24 @@ class Term:
     def __init__(self, tape: "_Tape", value: Tensor, operands: tuple[Tensor, ...], axes: tuple[str, ...]):
         self._tape, self._value, self._operands, self.axes = tape, value, operands, axes
         self._partials: dict[tuple[int, str], Term] = {}
+        self.broadcast: Term | None = None
         self.program, self.repeatable = tape.program(value, operands), not tape.drew_random
 
     def partial(self, index: int, factor_axes: str) -> "Term":
         """The derivative in one operand, times a new last operand that lies on `factor_axes`."""
         if (index, factor_axes) not in self._partials:
-            self._partials[index, factor_axes] = _isolated(self._differentiate, index, factor_axes)
+            if self.broadcast:
+                self.broadcast.partial(index, factor_axes)  # raises unless that backward is linear
+            self._partials[index, factor_axes] = apart(self._differentiate, index, factor_axes)
         return self._partials[index, factor_axes]
+
+    def has_own_backward(self) -> bool:
+        pending, seen = [self._value.grad_fn], set()
+        while pending:
+            if (node := pending.pop()) and node not in seen:
+                seen.add(node)
+                pending += [earlier for earlier, _ in node.next_functions]
+        return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in seen)
 
     def _differentiate(self, index: int, factor_axes: str) -> "Term":
         operand, gradient = self._operands[index], None
@@ -65,10 +77,10 @@ def trace(op: str | Op, width: int, dtype: torch.dtype) -> Term:
         return _named(op, dtype)
     identity = fingerprint(op)
     if identity is None:
-        return _isolated(_trace, op, width, dtype, torch.is_grad_enabled())
+        return apart(_trace, op, width, dtype, torch.is_grad_enabled())
     slot = _slot(identity, width, dtype)
     if not slot or not slot[0].repeatable:
-        slot[:] = [_isolated(_trace, op, width, dtype, True)]
+        slot[:] = [on_a_new_thread(_trace, op, width, dtype, True)]
     return slot[0]
 
 
@@ -79,7 +91,7 @@ def _slot(*key: Any) -> list[Term]:
 
 @cache
 def _named(name: str, dtype: torch.dtype) -> Term:
-    return _isolated(_trace, NAMED_OPS[name], 2, dtype, True)
+    return on_a_new_thread(_trace, NAMED_OPS[name], 2, dtype, True)
 
 
 def _trace(op: Op, width: int, dtype: torch.dtype, differentiable: bool) -> Term:
@@ -90,14 +102,17 @@ def _trace(op: Op, width: int, dtype: torch.dtype, differentiable: bool) -> Term
         if record(2, 3).program != term.program == record(1, 1).program:
             raise ValueError("op must be elementwise: it may read shape[-1], but no other size")
         vetted.append(term)
+    if term.has_own_backward():
+        # With several rows and outputs autograd sums over the broadcast, and the tape sees what follows that.
+        term.broadcast = record(2, 3)
     return term
 
 
 def _record(op: Op, rows: int, outputs: int, width: int, dtype: torch.dtype, differentiable: bool) -> Term:
-    tape = _Tape(differentiable)
+    tape = _Tape(differentiable, dtype)
     # Of the ranks that they have in op(x.unsqueeze(-2), weight).
     x, weight = tape.operand((rows, 1, max(width, 1)), dtype), tape.operand((outputs, max(width, 1)), dtype)
-    with tape:
+    with tape, _Boundary(tape):
         value = op(x, weight)
         if not isinstance(value, Tensor) or value.shape not in (x.shape, weight.shape, (rows, *weight.shape)):
             raise ValueError("op must be elementwise: it must return a tensor of its arguments' shape")
@@ -106,15 +121,23 @@ def _record(op: Op, rows: int, outputs: int, width: int, dtype: torch.dtype, dif
     return Term(tape, value, (x, weight), (X, WEIGHT))
 
 
-def _isolated(function: Callable[..., T], *args: Any) -> T:
-    """Run on a thread of our own, clear of the caller's autocast, torch.func and fake tensors."""
-    return _tracing_thread(os.getpid()).submit(function, *args).result()
+class _Boundary(TorchFunctionMode):
+    """Refuses what never reaches the dispatcher, and so would go unrecorded."""
 
+    def __init__(self, tape: "_Tape"):
+        super().__init__()
+        self._tape = tape
 
-@cache
-def _tracing_thread(pid: int) -> ThreadPoolExecutor:
-    """Keyed by process, because threads do not survive a fork."""
-    return ThreadPoolExecutor(1, "linearbench-trace")
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors = [item for item in _flatten([*args, *(kwargs or {}).values()]) if isinstance(item, Tensor)]
+        if not all(map(is_plain, tensors)):
+            raise ValueError(
+                "op closes over a tensor that torch.func or forward-mode autograd follows, and only x and "
+                "weight are followed: apply it to x, weight or the result outside the op"
+            )
+        if func in _READS_VALUES and self._tape.has(args[0]):
+            raise ValueError(f"op must stay in torch, but it calls {func.__name__} on what it is given")
+        return func(*args, **(kwargs or {}))
 
 
 class _Node:
@@ -125,8 +148,9 @@ class _Node:
 class _Tape(TorchDispatchMode):
     """Watches ATen calls on small stand-ins for the operands."""
 
-    def __init__(self, differentiable: bool):
+    def __init__(self, differentiable: bool, dtype: torch.dtype):
         super().__init__()
+        self._dtype = dtype
         self.differentiable, self.in_backward, self.drew_random = differentiable, False, False
         # By address, so that views follow in-place writes. Holding the tensor keeps its address taken.
         self._traced: dict[int, tuple[_Node, Tensor]] = {}
@@ -135,6 +159,9 @@ class _Tape(TorchDispatchMode):
         tensor = torch.ones(shape, dtype=dtype, requires_grad=self.differentiable)
         self._traced[tensor.data_ptr()] = _Node("operand"), tensor
         return tensor
+
+    def has(self, tensor: Tensor) -> bool:
+        return tensor.data_ptr() in self._traced
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -154,6 +181,9 @@ class _Tape(TorchDispatchMode):
         node = self._record(func, name.rstrip("_"), args, kwargs)
         # The stand-ins are on the CPU, wherever a closed-over number is.
         result = func(*(arg.cpu() if isinstance(arg, Tensor) else arg for arg in args), **kwargs)
+        # The kernels compute in one type, so the program must say where torch uses another.
+        if result.dtype not in (self._dtype, *_WIDE_INTEGERS) and node.name not in ("cast", "scalar"):
+            node = _Node("cast", (node, result.dtype), summed=node.summed)
         self._traced[result.data_ptr()] = node, result
         return result
 
@@ -174,8 +204,13 @@ class _Tape(TorchDispatchMode):
         summed = any(isinstance(item, _Node) and item.summed for item in inputs)
         elementwise = torch.Tag.pointwise in func.tags or name.removesuffix("_backward") in _UNTAGGED
         random = torch.Tag.nondeterministic_seeded in func.tags
-        if not elementwise or random or (summed and not _commutes_with_sum(name, inputs)):
+        if not elementwise or random:
             raise ValueError(f"op must be elementwise and repeatable, but it calls {func}")
+        if summed and not _commutes_with_sum(name, inputs):
+            raise ValueError(
+                f"op must be elementwise, but a backward calls {func} on a gradient that is a sum over rows "
+                "or outputs: apply that function to x or weight outside the op"
+            )
         return _Node(f"{name}.{func.__name__.partition('.')[2]}", inputs, kwargs, summed)
 
     def _node(self, tensor: Tensor) -> _Node:

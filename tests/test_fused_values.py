@@ -1,0 +1,138 @@
+"""Whatever the op, `broadcast_reduce` equals the plain expression or raises ValueError."""
+
+import contextvars
+import threading
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_fused import assert_as_plain, operands, plain, results
+from torch import func
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from linearbench.layers import broadcast_reduce
+
+LEAVES = (
+    *("x", "w", "(x > 0)", "(w > 0)", "(x >= w)", "(3 * (x > 0).long())", "(w > 1).int()"),
+    *("(x > 0).to(torch.uint8)", "(w > 0).half()", "(w < 1).float()"),
+)
+FORMS = (
+    *("({} + {})", "({} * {})", "({} - {})", "({} & {})", "({} | {})", "torch.maximum({}, {})"),
+    *("(~{} + {})", "(0.3 * {} + {})", "torch.where(x > w, {}, {})", "(200 * {} + {})", "({} == {})"),
+)
+EXPRESSIONS = st.recursive(
+    st.sampled_from(LEAVES),
+    lambda parts: st.builds(str.format, st.sampled_from(FORMS), parts, parts),
+    max_leaves=5,
+)
+
+
+@pytest.mark.parametrize(
+    ("op", "expected"),
+    [
+        (lambda x, w: (x > 0) * (w > 0) + (x >= w), 2),
+        (lambda x, w: x * ((3 * (x > 0).long()) & (2 * (w > 0).long())), 4),
+    ],
+)
+def test_booleans_and_integers_keep_their_arithmetic(op, expected):
+    assert broadcast_reduce(torch.ones(1, 2), torch.ones(1, 2), op).item() == expected
+
+
+@settings(max_examples=20)
+@given(EXPRESSIONS, st.sampled_from([torch.float32, torch.float64]))
+def test_expressions_of_mixed_dtypes(text, dtype):
+    op, (x, weight) = eval(f"lambda x, w: {text} * (x - w)", {"torch": torch}), operands(3, 5, 4, dtype)
+    try:
+        expected = results(plain, x, weight, op)
+    except (RuntimeError, TypeError):  # torch has no such operation for these dtypes
+        return
+    # Tight enough to show a float32 or half constant in a float64 op.
+    tolerance = 1e-5 if dtype == torch.float32 else 1e-12
+    largest = 1 + max(tensor.abs().max().item() for tensor in expected)
+    assert_close(results(broadcast_reduce, x, weight, op), expected, rtol=0, atol=tolerance * largest)
+
+
+def with_backward(rule):
+    class Function(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, value: value.clone())
+        backward = staticmethod(lambda ctx, grad: rule(grad))
+
+    return Function.apply
+
+
+def test_a_backward_before_the_broadcast_must_be_linear():
+    clipped, halved = with_backward(lambda g: g.clamp(-1, 1)), with_backward(lambda g: g / 2)
+    assert_as_plain(*operands(3, 2, 5), lambda x, w: clipped(halved(x) * halved(w)))
+    for op in (lambda x, w: clipped(x) * w), (lambda x, w: x * clipped(w)):
+        with pytest.raises(ValueError, match="outside the op"):
+            results(broadcast_reduce, *operands(3, 2, 5), op)
+
+
+@pytest.mark.parametrize("transform", [func.grad, func.jacfwd, lambda f: lambda s: func.vmap(f)(s[None])])
+def test_a_closed_over_tensor_under_torch_func_is_refused(transform):
+    x = torch.ones(1, 2)
+    with pytest.raises(ValueError, match="outside the op"):
+        transform(lambda s: broadcast_reduce(x, x, lambda x, w: x * w * s).sum())(torch.tensor(1.0))
+
+
+@pytest.mark.parametrize("read", [lambda x: x.tolist()[0][0][0], lambda x: float(x.detach().numpy().max())])
+def test_reading_an_arguments_values_is_refused(read):
+    with pytest.raises(ValueError, match="stay in torch"):
+        broadcast_reduce(*operands(3, 2, 5), lambda x, w: w * read(x))
+
+
+def test_an_op_sees_the_callers_context_and_thread():
+    variable, local = contextvars.ContextVar("scale", default=1.0), threading.local()
+    variable.set(3.0)
+    local.scale, (x, weight) = 5.0, operands(3, 2, 5)
+    assert_as_plain(x, weight, lambda x, w: x * w * variable.get() * getattr(local, "scale", 1.0))
+    ours, theirs = (
+        func.grad(lambda x, f=f: f(x, weight, lambda x, w: x * w * variable.get()).sum())(x)
+        for f in (broadcast_reduce, plain)
+    )
+    assert_close(ours, theirs)
+
+
+def test_tracing_is_clear_of_the_callers_modes():
+    values, (x, weight) = {"scale": 3.0}, operands(3, 2, 5, torch.float32)
+
+    def op(x, w):
+        return (x * w).square() * values["scale"]
+
+    def checkpointed(x, weight, op):
+        return checkpoint(broadcast_reduce, x, weight, op, use_reentrant=False)
+
+    assert_close(results(checkpointed, x, weight, op), results(plain, x, weight, op))
+    for mode in torch.inference_mode(), torch.autocast("cpu"):
+        with mode:
+            assert_close(broadcast_reduce(x, weight, op), plain(x, weight, op))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+@pytest.mark.parametrize(
+    "hessian", [func.hessian, lambda f: lambda x: torch.autograd.functional.hessian(f, x)]
+)
+def test_detach_holds_in_second_derivatives(reduce, hessian):
+    x, weight = operands(2, 3, 4)
+    ours, theirs = (
+        hessian(lambda x, f=f: f(x, weight, lambda x, w: x.detach() * x * x * w, reduce).sum())(x)
+        for f in (broadcast_reduce, plain)
+    )
+    assert_close(ours, theirs)
+
+
+def test_a_first_call_inside_another_op_or_after_the_main_thread(python):
+    script = """if True:
+        import threading, torch
+        from linearbench.layers import broadcast_reduce
+        x = torch.ones(1, 2)
+        def late():
+            threading.main_thread().join()
+            inner = lambda: broadcast_reduce(x, x, "sqdist").item() + 3
+            print(broadcast_reduce(x, x, lambda x, w: x * w * inner()).item())
+        threading.Thread(target=late).start()
+    """
+    result = python("-c", script, timeout=120)
+    assert result.stdout == "6.0\n", result.stderr
