@@ -60,7 +60,9 @@ def _of_setting(setting: Setting, rows: Sequence[Row]) -> str:
     if rivals and means[rivals[0]] * CLEAR_LEAD < 1:
         parts.append(f"{rivals[0]} is the fastest overall: it is {pace(rivals[0])}.")
     elif rivals:
-        parts.append(f"no layer clearly beats {setting.reference} overall. {rivals[0]} is {pace(rivals[0])}.")
+        lead = "{} is the fastest" if means[rivals[0]] > CLEAR_LEAD else "no layer clearly beats {}"
+        closest = f"The closest is {rivals[0]}, which" if len(rivals) > 1 else rivals[0]
+        parts.append(f"{lead.format(setting.reference)} overall. {closest} is {pace(rivals[0])}.")
     if len(rivals) > 1 and means[rivals[-1]] > CLEAR_LEAD:
         parts.append(f"The slowest is {rivals[-1]}, which is {pace(rivals[-1])}.")
     for layer, own in layers.items():

@@ -115,7 +115,6 @@ class Bench:
                 page_faults=series.page_faults,
             )
             if series.is_settled:
-                self._time_without_faults(case)
                 self.close(case)
 
     def close(self, case: Case) -> None:
@@ -128,6 +127,8 @@ class Bench:
         self._note(case, status="ok", **statistics.figures(visits, case.layer == case.reference))
 
     def end_setting(self, cases: Sequence[Case]) -> None:
+        for case in cases:  # last, since it upsets the heap
+            self._time_without_faults(case)
         case = cases[0]
         self._roster.release()
         is_timed = any(self.row(own).gflops for own in cases)
@@ -150,8 +151,10 @@ class Bench:
 
     def _time_without_faults(self, case: Case) -> None:
         row = self.row(case)
-        if row.page_faults and case.device == "cpu" and not self._job.gate:
-            held = (row.peak_bytes or 0) + (row.saved_bytes or 0)
+        if row.status != "ok" or not row.page_faults or case.device != "cpu" or self._job.gate:
+            return
+        held = (row.peak_bytes or 0) + (row.saved_bytes or 0)
+        with self._attempt(case):
             if seconds := time_with_pages_kept(lambda: self._roster.steps(case)[0], row.page_faults, held):
                 self._note(case, kept_pages_s=seconds)
 
