@@ -40,15 +40,16 @@ class Term:
     def __init__(self, tape: "_Tape", value: Tensor, operands: tuple[Tensor, ...], axes: tuple[str, ...]):
         self._tape, self._value, self._operands, self.axes = tape, value, operands, axes
         self._partials: dict[tuple[int, str], Term] = {}
-        self.broadcast: Term | None = None
+        self.vet: Callable[[Term, int], None] | None = None  # raises if a partial cannot be trusted
         self.program, self.repeatable = tape.program(value, operands), not tape.drew_random
 
     def partial(self, index: int, factor_axes: str) -> "Term":
         """The derivative in one operand, times a new last operand that lies on `factor_axes`."""
         if (index, factor_axes) not in self._partials:
-            if self.broadcast:
-                self.broadcast.partial(index, factor_axes)  # raises unless that backward is linear
-            self._partials[index, factor_axes] = apart(self._differentiate, index, factor_axes)
+            found = apart(self._differentiate, index, factor_axes)
+            if self.vet:
+                apart(self.vet, found, index)
+            self._partials[index, factor_axes] = found
         return self._partials[index, factor_axes]
 
     def has_own_backward(self) -> bool:
@@ -103,9 +104,14 @@ def _trace(op: Op, width: int, dtype: torch.dtype, differentiable: bool) -> Term
             raise ValueError("op must be elementwise: it may read shape[-1], but no other size")
         vetted.append(term)
     if term.has_own_backward():
-        # With several rows and outputs autograd sums over the broadcast, and the tape sees what follows that.
-        term.broadcast = record(2, 3)
+        term.vet = partial(_require_linear_backward, op, record)
     return term
+
+
+def _require_linear_backward(op: Op, record: Callable[[int, int], Term], found: Term, index: int) -> None:
+    """With several rows and outputs autograd sums over the broadcast, and the tape sees what follows that."""
+    if not (vetted := _slot("backward", getattr(op, "__code__", None), index, found.program.text)):
+        vetted.append(record(2, 3).partial(index, found.axes[-1]))
 
 
 def _record(op: Op, rows: int, outputs: int, width: int, dtype: torch.dtype, differentiable: bool) -> Term:
