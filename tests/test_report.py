@@ -133,3 +133,9 @@ def test_a_layer_that_sometimes_raises_is_not_the_answer(cli, stored, here):
     assert cli("report", "a").returncode == 0
     markdown = (here / "a/report.md").read_text()
     assert "fused is the fastest overall" in markdown and "| Mine | does not always run |" in markdown
+
+
+def test_a_very_slow_layer_is_drawn_apart_only_from_other_rivals(stored):
+    slow = {("broadcast", batch): 50 for batch in (1, 2)}
+    stored("a", {("linear", 1): 1, **slow}), stored("b", FIGURES | slow)
+    assert [len(linearbench.load(name).plot("speed").axes) for name in "ab"] == [1, 2]

@@ -47,6 +47,8 @@ def _strips(rows: list[Row], quantity: Quantity) -> tuple[set[str], list[str], l
     """The layers that are drawn apart, those with cases that have no figure, and the strips' heights."""
     # A layer that is a hundred times slower would flatten all the differences that matter.
     split = _gap(rows) if quantity is SPEED else set()
+    if not any(row.ratio and row.case.layer not in {*split, row.case.reference} for row in rows):
+        split = set()  # there are none
     missing = list(dict.fromkeys(row.case.layer for row in rows if _is_missing(row)))
     return split, missing, [2.5, *[1.0] * bool(split), *[0.08 + 0.11 * len(missing)] * bool(missing)]
 
