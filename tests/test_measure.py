@@ -1,4 +1,5 @@
 import ctypes
+import itertools
 import math
 import random
 import sys
@@ -94,6 +95,17 @@ def test_pairing_cancels_drift_and_set_up_is_off_the_clock(monkeypatch):
     visits = schedule.paired_visits(lambda: (Step(costing(3e-3), costing(1e-3)), Step(costing(1e-3))), 10)
     ratio = statistics.ratio(visits)
     assert ratio.value == pytest.approx(3, rel=1e-3) and len(visits) == statistics.ENOUGH_VISITS
+
+
+def test_a_first_call_that_compiles_spends_none_of_the_budget(monkeypatch):
+    now, costs = [0.0], itertools.chain([5.0], itertools.repeat(1e-3))
+
+    def spend(_):
+        now[0] += next(costs)
+
+    for module in clock, schedule:
+        monkeypatch.setattr(module, "perf_counter", lambda: now[0])
+    assert len(schedule.paired_visits(lambda: (Step(spend), Step(spend)), 0.3)) == statistics.ENOUGH_VISITS
 
 
 @pytest.mark.parametrize("count", [3, 8, 20])

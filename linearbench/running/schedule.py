@@ -39,6 +39,8 @@ class Series:
         layer, *others = steps()
         pair = Pair(layer, next(iter(others), None), len(self.visits), self.budget_s)
         with pair.warm(self.calls_s, just_ran) as rounds:
+            if self.calls_s[0] is None:  # its very first call may have compiled for longer than the budget
+                start = perf_counter()
             repeat(pair.round, rounds)
         self.visits.append(pair.visit)
         self.calls_s = [min(blocks, default=None) for blocks in pair.visit]
