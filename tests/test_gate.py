@@ -111,6 +111,10 @@ def simulated(slowdown, stalled, seed, new_only=0.0):
     while not visits or not turns.is_decided(visits, handover_s, 0.02 * len(visits), 0.4, 0.1):
         new = [block(1e-4 * (1 + slowdown), stalled + new_only) for _ in range(10)]
         visits.append((new, [block(1e-4, stalled) for _ in range(10)]))
+    return verdict(visits, handover_s)
+
+
+def verdict(visits, handover_s):
     old, new = (Case(name, "old", "cpu", "float32", 2, 8, 4, 1, "forward") for name in ("old", "new"))
     rows = [Row(old, "ok"), Row(new, "ok", handover_s=handover_s, visits=visits)]
     return between_versions(Record(None, "", "", {}, {}, [], rows), 0.1)[0].speed
@@ -125,6 +129,12 @@ def test_stalls_neither_hide_a_slowdown_nor_make_one_up(stalled):
 
 def test_stalls_of_the_new_version_alone_count_and_equal_waits_prove_nothing():
     assert simulated(0, 0, 0, new_only=0.8) == "slower" and simulated(0.15, 1, 0) == "inconclusive"
+
+
+def test_an_estimate_from_few_visits_needs_its_whole_interval_past_the_threshold():
+    visits = [([1e-4 * ratio], [1e-4]) for ratio in (1.11, 1.12, 1.13, 1.14)]
+    assert verdict(visits, 1e-5) == "inconclusive"
+    assert verdict([*visits, ([1.09e-4], [1e-4])] * 2, 1e-5) == "slower"
 
 
 def test_built_modules_need_no_example_if_they_take_rows():

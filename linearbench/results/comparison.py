@@ -113,10 +113,11 @@ def _in_turns(old: Row, new: Row, threshold: float) -> Change:
     if not (ratio := turns.ratio(new.visits)):
         return Change(new.case, old, new, Speed.INCONCLUSIVE, memory)
     (value, low, high), limit = ratio, 1 + threshold
-    # Sampling went on while the interval held the threshold, so the estimate now says on which side it is.
-    if value > limit and low > 1:
+    # Sampling went on while the interval held the threshold, so a firm estimate now says on which side it is.
+    clear = 1 if turns.is_firm(new.visits, new.handover_s) else limit
+    if value > limit and low > clear:
         speed = Speed.SLOWER
-    elif value < 1 / limit and high < 1:
+    elif value < 1 / limit and high < 1 / clear:
         speed = Speed.FASTER
     elif turns.may_all_be_stalled(new.visits, new.handover_s):
         speed = Speed.INCONCLUSIVE

@@ -41,6 +41,11 @@ def may_all_be_stalled(visits: Sequence[Visit], handover_s: float | None) -> boo
     return is_contended(handover_s) and 2 * statistics.reference_time(undisturbed(visits)) > (handover_s or 0)
 
 
+def is_firm(visits: Sequence[Visit], handover_s: float | None) -> bool:
+    """Whether enough visits are known to be undisturbed for the estimate itself to be trusted."""
+    return len(undisturbed(visits)) >= _FEWEST_VISITS and not may_all_be_stalled(visits, handover_s)
+
+
 def is_decided(
     visits: Sequence[Visit], handover_s: float | None, spent_s: float, budget_s: float, threshold: float
 ) -> bool:
