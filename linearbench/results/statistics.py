@@ -30,8 +30,8 @@ def ratio(visits: Sequence[Visit], confidence: float = 0.95) -> Ratio:
     The estimate is their 20% trimmed mean, with Tukey and McLaughlin's interval.
     """
     logs = sorted(median(math.log(a / b) for a, b in zip(*visit, strict=True)) for visit in visits)
-    cut = len(logs) // 5
-    kept = logs[cut : len(logs) - cut]
+    kept = _trimmed(logs)
+    cut = (len(logs) - len(kept)) // 2
     winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut
     error = stdev(winsorized) * math.sqrt(
         len(logs) * (len(logs) - 1) / (len(kept) * (len(kept) - 1) * len(logs))
@@ -60,8 +60,13 @@ def figures(visits: Sequence[Visit], is_reference: bool) -> dict[str, Any]:
 
 def typical(seconds: Sequence[float]) -> float:
     """Their geometric mean, trimmed as a ratio's visits are."""
-    cut = len(seconds) // 5
-    return float(f"{geometric_mean(sorted(seconds)[cut : len(seconds) - cut]):.4g}")
+    return float(f"{geometric_mean(_trimmed(seconds)):.4g}")
+
+
+def _trimmed(values: Sequence[float]) -> list[float]:
+    """In order, without the lowest and the highest fifth."""
+    cut = len(values) // 5
+    return sorted(values)[cut : len(values) - cut]
 
 
 def are_paired(visits: Sequence[Visit]) -> bool:
