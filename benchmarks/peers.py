@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from linearbench.kernels.tracing import NAMED_OPS, Op
 from linearbench.layers import broadcast_reduce
-from linearbench.layers.fused.tracing import NAMED_OPS, Op
 
 Function = Callable[[Tensor, Tensor], Tensor]
 

@@ -12,10 +12,10 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from linearbench.copies import private_copy, random_state_kept
+from linearbench.kernels.torch_private import forward_hooks
 from linearbench.layers.base import Formulation
 from linearbench.layers.formulations import FORMULATIONS
 from linearbench.layers.replace import computes_linear
-from linearbench.torch_private import forward_hooks
 
 # Modules that treat each element by itself, and so work on a feature map as they do on a vector.
 _ELEMENTWISE = (

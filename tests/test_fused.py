@@ -337,7 +337,7 @@ def test_forked_workers(threads):
 
 
 def test_obeys_the_thread_count(threads, monkeypatch):
-    from linearbench.layers.fused import cpu
+    from linearbench.kernels.cpu import launch as cpu
 
     used, launch = [], cpu._launch
     monkeypatch.setattr(
@@ -352,7 +352,9 @@ def test_obeys_the_thread_count(threads, monkeypatch):
 @pytest.mark.parametrize("registers", [(32, 16), (16, 32)], ids=["AVX2", "NEON"])
 def test_other_vector_widths(registers, monkeypatch):
     """The tiles that other processors get, compiled for this one."""
-    from linearbench.layers.fused import cpu, cpu_kernel, vectors
+    from linearbench.kernels.cpu import kernel as cpu_kernel
+    from linearbench.kernels.cpu import launch as cpu
+    from linearbench.kernels.cpu import vectors
 
     for module in (cpu_kernel, vectors):
         monkeypatch.setattr(module, "register_file", lambda: registers)
@@ -365,7 +367,7 @@ def test_other_vector_widths(registers, monkeypatch):
 TRITON_SCRIPT = """
 import sys, torch
 from linearbench.layers import broadcast_reduce
-from linearbench.layers.fused import cuda, operators
+from linearbench.kernels import cuda, operators
 sys.path.insert(0, sys.argv[1])
 import test_fused as t
 """
@@ -397,7 +399,7 @@ def test_triton_kernels_compile_for_hopper(op, reduce, kind, tmp_path, monkeypat
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from linearbench.layers.fused import cuda, lowering, tracing
+    from linearbench.kernels import cuda, lowering, tracing
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     steps = lowering.lower(tracing.trace(op, 2, torch.float32).partial(0, "bo").program.text, torch.float32)

@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from linearbench import torch_private
+from linearbench.kernels import torch_private
 
 
 def test_forward_hooks():

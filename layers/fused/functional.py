@@ -5,12 +5,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from linearbench.kernels.apart import is_plain
+from linearbench.kernels.derivatives import Reduce
+from linearbench.kernels.operators import why_tiled
+from linearbench.kernels.program import Y
+from linearbench.kernels.tracing import NAMED_OPS, Op, trace
 from linearbench.layers.base import HALF_TYPES, check_operands, on_rows
-from linearbench.layers.fused.apart import is_plain
-from linearbench.layers.fused.derivatives import Reduce
-from linearbench.layers.fused.operators import why_tiled
-from linearbench.layers.fused.program import Y
-from linearbench.layers.fused.tracing import NAMED_OPS, Op, trace
 
 
 def broadcast_reduce(

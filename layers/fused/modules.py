@@ -1,9 +1,9 @@
 import torch
 from torch import Tensor, nn
 
+from linearbench.kernels.tracing import Op
 from linearbench.layers.base import Formulation
 from linearbench.layers.fused.functional import broadcast_reduce, check_op, fused
-from linearbench.layers.fused.tracing import Op
 
 
 class FusedLinear(Formulation):

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from linearbench.agreement.judging import Mismatch
+from linearbench.kernels.torch_private import TorchDispatchMode
 from linearbench.measure.memory import CONV_BACKENDS, usage
 from linearbench.measure.steps import Step
-from linearbench.torch_private import TorchDispatchMode
 
 
 class _WideConvolutions(TorchDispatchMode):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from linearbench.agreement.watchers import each_real, operator_name
-from linearbench.torch_private import TorchDispatchMode, changes_arguments
+from linearbench.kernels.torch_private import TorchDispatchMode, changes_arguments
 
 # The tolerance is MARGIN times the root mean square change that noise of one rounding makes.
 # The noise itself is GAIN times that size, so that every near tie flips in some run.

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from linearbench.kernels.torch_private import TorchDispatchMode, changes_arguments
 from linearbench.subjects.state import is_real
-from linearbench.torch_private import TorchDispatchMode, changes_arguments
 
 
 def operator_name(func: Any) -> str:

@@ -14,8 +14,8 @@ import torch
 
 from linearbench.copies import random_state_kept
 from linearbench.errors import UsageError
+from linearbench.kernels.torch_private import compiler_settings, is_compiler_loaded
 from linearbench.measure import allocator, precision
-from linearbench.torch_private import compiler_settings, is_compiler_loaded
 
 _NO_MEMORY = re.compile(
     r"out.of.memory|(not enough|insufficient) (\w+ )?memory|alloc(ation)?_failed|bad.alloc"

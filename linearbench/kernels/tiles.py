@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from linearbench.layers.fused.program import WEIGHT, Program, X, Y, evaluate, nodes
+from linearbench.kernels.program import WEIGHT, Program, X, Y, evaluate, nodes
 
 _AXES = "bok"
 

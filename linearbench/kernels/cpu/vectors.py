@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import binding, ir
 
-from linearbench.layers.fused.lowering import COMPARISONS, Steps
+from linearbench.kernels.lowering import COMPARISONS, Steps
 
 Value = Any  # an llvmlite value
 INT, INT32 = ir.IntType(64), ir.IntType(32)

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from linearbench.layers.base import check_operands
-from linearbench.layers.fused import tiles
-from linearbench.layers.fused.lowering import lower
-from linearbench.layers.fused.program import WEIGHT, Program, X, Y
-from linearbench.layers.fused.tracing import NAMED_OPS, trace
+from linearbench.kernels import tiles
+from linearbench.kernels.lowering import lower
+from linearbench.kernels.program import WEIGHT, Program, X, Y
+from linearbench.kernels.tracing import NAMED_OPS, trace
 
 # `op` is a program's text, or the name of a built-in op.
 _library = torch.library.Library("linearbench", "DEF")
@@ -78,7 +77,8 @@ def _check(x: Tensor, weight: Tensor, third: Tensor | None, shape: tuple[int, ..
     if x.dim() != 2 or (third is not None and third.shape != shape):
         found = ", ".join(str(tuple(t.shape)) for t in (x, weight, third) if t is not None)
         raise RuntimeError(f"expected 2-D input and a bias or gradient of shape {tuple(shape)}, got {found}")
-    check_operands(x, weight, third)
+    if x.shape[1] != weight.shape[1] or any(t is not None and t.dtype != x.dtype for t in (weight, third)):
+        raise RuntimeError("expected operands of one width and dtype")
 
 
 def _run(program: Program, operands: Sequence[Tensor], bias: Tensor | None, *task: Any) -> None:
@@ -93,7 +93,7 @@ def _run(program: Program, operands: Sequence[Tensor], bias: Tensor | None, *tas
 def _backend(device: str) -> Any:
     """Imported on first use: LLVM and Triton are slow to load."""
     if device == "cpu" or (device == "cuda" and importlib.util.find_spec("triton")):
-        return importlib.import_module(f"linearbench.layers.fused.{device}")
+        return importlib.import_module("linearbench.kernels." + ("cpu.launch" if device == "cpu" else device))
     return None
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from linearbench.layers.fused.apart import apart, is_plain, on_a_new_thread
-from linearbench.layers.fused.fingerprint import fingerprint
-from linearbench.layers.fused.program import WEIGHT, Program, X
-from linearbench.torch_private import TorchDispatchMode
+from linearbench.kernels.apart import apart, is_plain, on_a_new_thread
+from linearbench.kernels.fingerprint import fingerprint
+from linearbench.kernels.program import WEIGHT, Program, X
+from linearbench.kernels.torch_private import TorchDispatchMode
 
 Op = Callable[[Tensor, Tensor], Tensor]
 

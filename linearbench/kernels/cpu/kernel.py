@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from linearbench.layers.fused.lowering import Steps, identity
-from linearbench.layers.fused.vectors import INT, INT32, Emitter, Index, Value, register_file
+from linearbench.kernels.cpu.vectors import INT, INT32, Emitter, Index, Value, register_file
+from linearbench.kernels.lowering import Steps, identity
 
 # The int64 slots that a kernel is called with; the op's constants follow them as doubles.
 Arguments = namedtuple(

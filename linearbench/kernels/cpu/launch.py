@@ -14,8 +14,8 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
-from linearbench.layers.fused import FIRST_PROCESS
-from linearbench.layers.fused.cpu_kernel import (
+from linearbench.kernels import FIRST_PROCESS
+from linearbench.kernels.cpu.kernel import (
     COUNTER_STRIDE,
     Arguments,
     Kernel,
@@ -23,9 +23,9 @@ from linearbench.layers.fused.cpu_kernel import (
     build_thin_sum,
     build_transpose,
 )
-from linearbench.layers.fused.lowering import Steps
-from linearbench.layers.fused.program import WEIGHT, X, Y
-from linearbench.layers.fused.vectors import machine_code
+from linearbench.kernels.cpu.vectors import machine_code
+from linearbench.kernels.lowering import Steps
+from linearbench.kernels.program import WEIGHT, X, Y
 
 _PANEL_DEPTH = 1024  # 256 KB of packed b with AVX-512: a part of any recent L2 cache
 _SCRATCH_BYTES = 8 << 20  # for all threads together

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from linearbench.layers.fused.program import nodes
+from linearbench.kernels.program import nodes
 
 # (primitive, arguments...), where an argument is the index of an earlier step. Leaves hold a value:
 # ("operand", position), ("constant", position), ("literal", number). The last step is the result.

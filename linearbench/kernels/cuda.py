@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from linearbench.layers.fused.lowering import COMPARISONS, Steps, identity
-from linearbench.layers.fused.program import X, Y
+from linearbench.kernels.lowering import COMPARISONS, Steps, identity
+from linearbench.kernels.program import X, Y
 
 BLOCK = 64
 

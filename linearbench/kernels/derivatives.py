@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from linearbench.layers.fused import operators, tiles  # noqa: F401  (registers the operators)
-from linearbench.layers.fused.apart import is_plain
-from linearbench.layers.fused.program import WEIGHT, X, Y, evaluate, reads
-from linearbench.layers.fused.tracing import NAMED_OPS, Term, trace
+from linearbench.kernels import operators, tiles  # noqa: F401  (registers the operators)
+from linearbench.kernels.apart import is_plain
+from linearbench.kernels.program import WEIGHT, X, Y, evaluate, reads
+from linearbench.kernels.tracing import NAMED_OPS, Term, trace
 
 
 class Reduce(torch.autograd.Function):
