@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from linearbench.kernels.tracing import NAMED_OPS, Op
+from linearbench.kernels.formula import NAMED_OPS, Op
 from linearbench.layers import broadcast_reduce
 
 Function = Callable[[Tensor, Tensor], Tensor]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-HALF_TYPES = (torch.float16, torch.bfloat16)
+from linearbench.kernels.expression import HALF_TYPES
 
 RowFunction = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -56,12 +56,12 @@ class ConvFormulation(Formulation):
         return x.is_cpu and torch.is_grad_enabled()
 
 
-def check_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def check_operands(x: Tensor, weight: Tensor, bias: Tensor | None, *, batched: bool = False) -> None:
     """Raise where `nn.Linear` does; broadcasting and reshaping would let these through."""
-    if weight.dim() != 2:
+    if weight.dim() < 2 or (weight.dim() > 2 and not batched):
         raise RuntimeError(f"expected weight of shape (out, in), got {tuple(weight.shape)}")
-    if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
-        raise RuntimeError(f"expected input of shape (..., {weight.shape[1]}), got {tuple(x.shape)}")
+    if x.dim() == 0 or x.shape[-1] != weight.shape[-1]:
+        raise RuntimeError(f"expected input of shape (..., {weight.shape[-1]}), got {tuple(x.shape)}")
     for name, other in (("weight", weight), ("bias", bias)):
         if other is not None and (other.dtype != x.dtype or other.device != x.device):
             raise RuntimeError(

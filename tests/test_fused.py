@@ -1,4 +1,3 @@
-import functools
 import math
 import os
 import pickle
@@ -15,6 +14,10 @@ from torch import func
 from torch.nn import functional
 from torch.testing import assert_close
 
+from linearbench.kernels import dispatch
+from linearbench.kernels.cpu import host, launch
+from linearbench.kernels.cpu.host import Processor
+from linearbench.kernels.problem import Reduction
 from linearbench.layers import BroadcastReduce, FusedLinear, broadcast_reduce, execution_path
 from linearbench.measure.memory import usage
 from linearbench.measure.steps import step
@@ -34,13 +37,16 @@ IN_KERNELS = {
     "of w alone": lambda x, w: x * (w.sigmoid() + w.relu() + w.clamp(-0.5, 0.5)) + w**2,
     "in place on a copy": lambda x, w: x.clone().mul_(3) * w,
     "straight through": lambda x, w: x * (w + (w.sign() - w).detach()),
+    "sine": lambda x, w: torch.sin(x * w),
+    "softplus": lambda x, w: functional.softplus(x - w),
 }
-IN_TILES = {"sine": lambda x, w: torch.sin(x * w), "softplus": lambda x, w: functional.softplus(x - w)}
+IN_TILES = {"lgamma": lambda x, w: torch.lgamma((x * w).abs() + 1)}
 
 
 def plain(x, weight, op, reduce="sum"):
     values = PLAIN.get(op, op)(x.unsqueeze(-2), weight)
-    return values.sum(-1) if reduce == "sum" else getattr(values, reduce)(-1).values
+    found = getattr(values, reduce)(-1)
+    return found.values if reduce in ("max", "min") else found
 
 
 def results(function, x, weight, *args):
@@ -101,7 +107,7 @@ def test_users_ops_and_their_paths(device, name):
 
 @pytest.mark.parametrize("reduce", ["sum", "max", "min"])
 def test_tiles_over_many_blocks(reduce):
-    assert_as_plain(*operands(70, 300, 90), IN_TILES["sine"], reduce)
+    assert_as_plain(*operands(70, 300, 90), IN_TILES["lgamma"], reduce)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -150,15 +156,15 @@ def test_an_ops_own_backward(reduce):
     assert_as_plain(*operands(19, 37, 21), Surrogate.apply, reduce)
 
 
-def test_a_backward_that_is_not_a_sum_of_rows_is_refused():
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_a_backward_that_is_not_a_sum_of_rows(reduce):
     class Decayed(Surrogate):
         @staticmethod
         def backward(ctx, grad):
             x, w = ctx.saved_tensors
             return grad * w, (grad * x).sum(0) + 1e-4 * w
 
-    with pytest.raises(ValueError, match="elementwise"):
-        results(broadcast_reduce, *operands(5, 7, 3), Decayed.apply)
+    assert_as_plain(*operands(5, 7, 3), Decayed.apply, reduce)
 
 
 def test_the_operator_checks_what_a_traced_graph_gives_it():
@@ -166,11 +172,11 @@ def test_the_operator_checks_what_a_traced_graph_gives_it():
     for args in (
         (x.repeat(1, 9), weight, None),
         (x.float(), weight, None),
-        (x[None], weight, None),
+        (x[None, None], weight, None),
         (x, weight, x[0, :2]),
     ):
         with pytest.raises(RuntimeError, match=r"expected|same dtype"):
-            torch.ops.linearbench.reduce(*args, "product", [], "sum", False)
+            torch.ops.linearbench.reduce(*args, "product", "sum", False)
 
 
 def test_after_a_layer_under_autocast():
@@ -240,7 +246,7 @@ def test_ops_that_are_refused(op, message):
 
 def test_bad_operands():
     x, weight = operands(5, 7, 3)
-    with pytest.raises(ValueError, match="sum, max or min"):
+    with pytest.raises(ValueError, match="sum, max, min or logsumexp"):
         broadcast_reduce(x, weight, "l1", "mean")
     for args in (x[:, :1], weight), (x.float(), weight), (x, weight[0]), (x.long(), weight.long()):
         with pytest.raises(RuntimeError, match=r"expected|same dtype"):
@@ -250,7 +256,7 @@ def test_bad_operands():
 
 
 @pytest.mark.parametrize(
-    ("op", "reduce"), [(IN_KERNELS["gaussian"], "sum"), (IN_TILES["sine"], "sum"), ("sqdist", "min")]
+    ("op", "reduce"), [(IN_KERNELS["gaussian"], "sum"), (IN_TILES["lgamma"], "sum"), ("sqdist", "min")]
 )
 def test_higher_derivatives_and_torch_func(op, reduce):
     x, weight = (t.requires_grad_() for t in operands(3, 4, 2))
@@ -279,7 +285,7 @@ def test_compile_named_ops_as_one_graph(op, reduce):
     compiled = torch.compile(broadcast_reduce, fullgraph=True, backend="aot_eager")
     assert_close(results(compiled, x, weight, op, reduce), results(plain, x, weight, op, reduce))
     torch.library.opcheck(
-        torch.ops.linearbench.reduce, (x.requires_grad_(), weight, None, op, [], reduce, reduce != "sum")
+        torch.ops.linearbench.reduce, (x.requires_grad_(), weight, None, op, reduce, reduce != "sum")
     )
 
 
@@ -300,7 +306,8 @@ def test_module():
 
 
 @pytest.mark.parametrize(
-    ("op", "reduce"), [("product", "sum"), ("l1", "sum"), ("add", "max"), (IN_TILES["sine"], "sum")]
+    ("op", "reduce"),
+    [("product", "sum"), ("l1", "sum"), ("add", "max"), ("add", "logsumexp"), (torch.fmax, "sum")],
 )
 def test_peak_memory(device, op, reduce):
     x, weight = (t.requires_grad_() for t in operands(512, 576, 1024, torch.float32, device))
@@ -336,38 +343,36 @@ def test_forked_workers(threads):
     assert_close(list(loader), [expected, expected])
 
 
-def test_obeys_the_thread_count(threads, monkeypatch):
-    from linearbench.kernels.cpu import launch as cpu
+@pytest.fixture
+def replanned():
+    dispatch._stages.cache_clear()
+    yield
+    dispatch._stages.cache_clear()
 
-    used, launch = [], cpu._launch
+
+def test_obeys_the_thread_count(threads, monkeypatch, replanned):
+    used = []
     monkeypatch.setattr(
-        cpu, "_launch", lambda code, count, *rest: (used.append(count), launch(code, count, *rest))
+        launch, "_openmp", lambda: lambda function, shared, *_: (used.append(1), function(shared))
     )
-    for count in (1, 3):
+    for count, teams in (1, 0), (3, 1):
         threads(count)
         FusedLinear(200, 200)(torch.randn(64, 200))
-    assert used == [1, 3]
+        assert len(used) == teams
 
 
-@pytest.mark.parametrize("registers", [(32, 16), (16, 32)], ids=["AVX2", "NEON"])
-def test_other_vector_widths(registers, monkeypatch):
+@pytest.mark.parametrize("processor", [Processor(32, 16), Processor(16, 32)], ids=["AVX2", "NEON"])
+def test_other_vector_widths(processor, monkeypatch, replanned):
     """The tiles that other processors get, compiled for this one."""
-    from linearbench.kernels.cpu import kernel as cpu_kernel
-    from linearbench.kernels.cpu import launch as cpu
-    from linearbench.kernels.cpu import vectors
-
-    for module in (cpu_kernel, vectors):
-        monkeypatch.setattr(module, "register_file", lambda: registers)
-    for name in ("_plan", "_compiled"):
-        monkeypatch.setattr(cpu, name, functools.cache(getattr(cpu, name).__wrapped__))
-    for batch, op, reduce in (3, "product", "sum"), (21, "l1", "sum"), (21, "add", "max"):
+    monkeypatch.setattr(host, "processor", lambda: processor)
+    for batch, op, reduce in (3, "product", "sum"), (21, IN_KERNELS["gaussian"], "sum"), (21, "add", "max"):
         assert_as_plain(*operands(batch, 37, 29), op, reduce)
 
 
 TRITON_SCRIPT = """
 import sys, torch
 from linearbench.layers import broadcast_reduce
-from linearbench.kernels import cuda, operators
+from linearbench.kernels import cuda, dispatch
 sys.path.insert(0, sys.argv[1])
 import test_fused as t
 """
@@ -376,7 +381,7 @@ import test_fused as t
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 def test_triton_kernels_in_the_interpreter(python):
     script = """
-operators._backend = lambda device: cuda
+dispatch._backend = lambda device: cuda
 ops = [("product", "sum"), ("l1", "min"), ("add", "max"), *((op, "sum") for op in t.IN_KERNELS.values())]
 for op, reduce in ops:
     t.assert_as_plain(*t.operands(5, 7, 3), op, reduce)
@@ -399,15 +404,16 @@ def test_triton_kernels_compile_for_hopper(op, reduce, kind, tmp_path, monkeypat
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from linearbench.kernels import cuda, lowering, tracing
+    from linearbench.kernels import cuda, formula
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    steps = lowering.lower(tracing.trace(op, 2, torch.float32).partial(0, "bo").program.text, torch.float32)
-    fixed = {"TERM": cuda.term_function(steps, "cba"), "REDUCE": reduce, "START": lowering.identity(reduce)}
-    fixed |= {"TRACK": reduce != "sum", "BLOCK": cuda.BLOCK}
-    types = [f"*{kind}"] * 5 + ["*i32"] + ["i32"] * 7 + ["constexpr"] * 5
-    signature = dict(zip(cuda.reduce_kernel.arg_names, types, strict=True))
-    source = triton.compiler.ASTSource(cuda.reduce_kernel, signature, fixed)
+    term = formula.term_of(op, 2, torch.float64 if kind == "fp64" else torch.float32)
+    ((result,),) = term.program(Reduction(reduce), True, reduce != "sum").steps
+    kernel, pointers = cuda.kernel(result), {"winners": "*i32", "numbers": "*fp64"}
+    signature = {
+        name: pointers.get(name, f"*{kind}" if name[0] in "op" else "i32") for name in kernel.arg_names
+    }
+    source = triton.compiler.ASTSource(kernel, signature)
     assert triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]
 
 

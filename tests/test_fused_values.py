@@ -62,12 +62,18 @@ def with_backward(rule):
     return Function.apply
 
 
-def test_a_backward_before_the_broadcast_must_be_linear():
+@pytest.mark.parametrize("reduce", ["sum", "max", "logsumexp"])
+def test_a_backward_before_the_broadcast_sees_the_summed_gradient(reduce):
     clipped, halved = with_backward(lambda g: g.clamp(-1, 1)), with_backward(lambda g: g / 2)
-    assert_as_plain(*operands(3, 2, 5), lambda x, w: clipped(halved(x) * halved(w)))
-    for op in (lambda x, w: clipped(x) * w), (lambda x, w: x * clipped(w)):
-        with pytest.raises(ValueError, match="outside the op"):
-            results(broadcast_reduce, *operands(3, 2, 5), op)
+    for op in (
+        lambda x, w: clipped(halved(x) * halved(w)),
+        lambda x, w: clipped(x) * w,
+        lambda x, w: x * clipped(w) + (clipped(w * 3) - x).square(),
+    ):
+        assert_as_plain(*operands(3, 2, 5), op, reduce)
+    x = torch.ones(1, 2, requires_grad=True)
+    broadcast_reduce(x, torch.ones(5, 2), lambda x, w: clipped(x) * w).sum().backward()
+    assert x.grad.tolist() == [[1, 1]]
 
 
 @pytest.mark.parametrize("transform", [func.grad, func.jacfwd, lambda f: lambda s: func.vmap(f)(s[None])])

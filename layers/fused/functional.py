@@ -1,35 +1,84 @@
 """The public functions."""
 
-from functools import partial
+from collections.abc import Sequence
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
-from linearbench.kernels.apart import is_plain
-from linearbench.kernels.derivatives import Reduce
-from linearbench.kernels.operators import why_tiled
-from linearbench.kernels.program import Y
-from linearbench.kernels.tracing import NAMED_OPS, Op, trace
-from linearbench.layers.base import HALF_TYPES, check_operands, on_rows
+from linearbench.kernels import derivatives, dispatch
+from linearbench.kernels.derivatives import computed_in
+from linearbench.kernels.expression import HALF_TYPES
+from linearbench.kernels.formula import NAMED_OPS, Op, term_of
+from linearbench.kernels.problem import Reduction
+from linearbench.layers.base import check_operands
+from linearbench.layers.fused.batches import Folding
+
+_REDUCTIONS = {reduction.value: reduction for reduction in Reduction}
 
 
+@overload
 def broadcast_reduce(
-    x: Tensor, weight: Tensor, op: str | Op, reduce: str = "sum", *, bias: Tensor | None = None
-) -> Tensor:
+    x: Tensor,
+    weight: Tensor,
+    op: str | Op,
+    reduce: str = ...,
+    *,
+    bias: Tensor | None = ...,
+    return_indices: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def broadcast_reduce(
+    x: Tensor,
+    weight: Tensor,
+    op: str | Op,
+    reduce: str = ...,
+    *,
+    bias: Tensor | None = ...,
+    return_indices: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+def broadcast_reduce(
+    x: Tensor,
+    weight: Tensor,
+    op: str | Op,
+    reduce: str = "sum",
+    *,
+    bias: Tensor | None = None,
+    return_indices: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
     """y[..., j] = reduce over k of op(x[..., k], weight[j, k]), plus bias[j].
 
-    `op` is an elementwise torch function of two tensors, or "product", "l1", "sqdist" or "add".
-    `reduce` is "sum", "max" or "min"; for the last two the gradient goes to the first winner.
+    Args:
+        x: (..., in).
+        weight: (out, in), or (..., out, in), whose leading dimensions broadcast as in `x @ weight.mT`.
+        op: an elementwise torch function of two tensors, or "product", "l1", "sqdist" or "add".
+        reduce: "sum", "max", "min" or "logsumexp". The gradient of a max or min goes to its first winner.
+        bias: (out,).
+        return_indices: for a max or min, also return each winner's k.
+
+    Example:
+        >>> distances, nearest_feature = broadcast_reduce(x, weight, "l1", "min", return_indices=True)
     """
     check_op(op, reduce)
+    if return_indices and reduce not in ("max", "min"):
+        raise ValueError(f"return_indices needs reduce to be max or min, got {reduce!r}")
     if x.dtype != weight.dtype and x.dtype in HALF_TYPES and torch.is_autocast_enabled(x.device.type):
         x = x.to(weight.dtype)  # an earlier layer's output; the plain expression promotes it too
-    check_operands(x, weight, bias)
+    check_operands(x, weight, bias, batched=True)
     if not x.is_floating_point():
         raise RuntimeError(f"expected floating-point operands, got {x.dtype}")
-    if reduce != "sum" and weight.shape[1] == 0:
+    if bias is not None and bias.shape != weight.shape[-2:-1]:
+        raise RuntimeError(f"expected a bias of shape ({weight.shape[-2]},), got {tuple(bias.shape)}")
+    if reduce in ("max", "min") and weight.shape[-1] == 0:
         raise RuntimeError(f"cannot take the {reduce} over 0 input features")
-    return on_rows(partial(fused, op=op, reduce=reduce), x, weight, bias, widen=x.dtype in HALF_TYPES)
+    if x.dim() == weight.dim() == 2:
+        y, *winners = fused(x, weight, bias, op, reduce, return_indices)
+    else:
+        folding = Folding(x.shape, weight.shape)
+        y, *winners = map(
+            folding.unfolded, fused(*folding.folded(x, weight, bias), op, reduce, return_indices)
+        )
+    return (y, winners[0].long()) if return_indices else y
 
 
 def execution_path(x: Tensor, weight: Tensor, op: str | Op) -> dict[str, str]:
@@ -38,48 +87,62 @@ def execution_path(x: Tensor, weight: Tensor, op: str | Op) -> dict[str, str]:
     Each is "cpu kernel", "cuda kernel" or "tiles: " and the reason.
     """
     check_op(op, "sum")
-    like = x.new_empty(0, dtype=torch.float32 if x.dtype in HALF_TYPES else x.dtype)
     with torch.enable_grad():
-        term = trace(op, weight.shape[1], like.dtype)
-    terms = {"forward": term, "grad_input": term.partial(0, Y), "grad_weight": term.partial(1, Y)}
-    reasons = {name: why_tiled(term.program, like) for name, term in terms.items()}
-    return {name: f"tiles: {why}" if why else f"{x.device.type} kernel" for name, why in reasons.items()}
+        term = term_of(op, weight.shape[-1], computed_in(x.dtype))
+    programs = {
+        "forward": term.program(Reduction.SUM, False, False),
+        "grad_input": term.total(Reduction.SUM).pullback((True, False)).program,
+        "grad_weight": term.total(Reduction.SUM).pullback((False, True)).program,
+    }
+    return {name: dispatch.path(program, x.device, x.dtype) for name, program in programs.items()}
 
 
 def check_op(op: str | Op, reduce: str) -> None:
     if not (op in NAMED_OPS if isinstance(op, str) else callable(op)):
         raise ValueError(f"op must be a function of two tensors or one of {', '.join(NAMED_OPS)}, got {op!r}")
-    if reduce not in ("sum", "max", "min"):
-        raise ValueError(f"reduce must be sum, max or min, got {reduce!r}")
+    if not isinstance(reduce, str) or reduce not in _REDUCTIONS:
+        raise ValueError(f"reduce must be sum, max, min or logsumexp, got {reduce!r}")
 
 
-def fused(x: Tensor, weight: Tensor, bias: Tensor | None, op: str | Op, reduce: str) -> Tensor:
-    """(batch, in), (out, in), (out,) -> (batch, out), on operands that have been checked."""
+def fused(
+    x: Tensor, weight: Tensor, bias: Tensor | None, op: str | Op, reduce: str, with_winners: bool = False
+) -> Sequence[Tensor]:
+    """([batch,] rows, in), ([batch,] out, in), (out,) -> y and perhaps winners, on checked operands."""
+    if x.numel() == 0 or weight.numel() == 0:
+        return _plain(x, weight, bias, op, reduce)
+    if reduce != "logsumexp":
+        return _reduced(x, weight, bias, op, reduce, with_winners)
+    y = _reduced(x, weight, None, op, reduce, False)[0]
+    return [(y if bias is None else y + bias).to(x.dtype)]
+
+
+def _reduced(
+    x: Tensor, weight: Tensor, bias: Tensor | None, op: str | Op, reduce: str, with_winners: bool
+) -> Sequence[Tensor]:
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         if torch.onnx.is_in_onnx_export():  # no runtime has our operators
             return _plain(x, weight, bias, op, reduce)
         if isinstance(op, str):
-            return torch.ops.linearbench.reduce(x, weight, bias, op, [], reduce, reduce != "sum")[0]
+            has_winner = reduce in ("max", "min")
+            return torch.ops.linearbench.reduce(x, weight, bias, op, reduce, has_winner)[: 1 + has_winner]
         if torch.compiler.is_dynamo_compiling():
             # A graph break: a compiled graph would not notice when the op's values change.
-            return torch.compiler.disable(_eager)(x, weight, bias, op, reduce)
-    return _eager(x, weight, bias, op, reduce)
+            return torch.compiler.disable(_eager)(x, weight, bias, op, reduce, with_winners)
+    return _eager(x, weight, bias, op, reduce, with_winners)
 
 
-def _eager(x: Tensor, weight: Tensor, bias: Tensor | None, op: str | Op, reduce: str) -> Tensor:
-    operands = (x, weight) if bias is None else (x, weight, bias)
-    recorded = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
-    if recorded or not all(map(is_plain, operands)):
-        with torch.enable_grad():
-            term = trace(op, weight.shape[1], x.dtype)
-        return Reduce.apply(x, weight, bias, term, reduce)[0]
-    program = trace(op, weight.shape[1], x.dtype).program
-    return torch.ops.linearbench.reduce.default(x, weight, bias, *program, reduce, False)[0]
+def _eager(
+    x: Tensor, weight: Tensor, bias: Tensor | None, op: str | Op, reduce: str, with_winners: bool
+) -> Sequence[Tensor]:
+    term = term_of(op, x.shape[-1], computed_in(x.dtype))
+    return derivatives.reduce(x, weight, bias, term, _REDUCTIONS[reduce], with_winners)
 
 
-def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, op: str | Op, reduce: str) -> Tensor:
-    if (op, reduce) == ("product", "sum"):
-        return torch.nn.functional.linear(x, weight, bias)
-    values = (NAMED_OPS[op] if isinstance(op, str) else op)(x.unsqueeze(-2), weight).to(x.dtype)
-    y = values.sum(-1) if reduce == "sum" else values.amax(-1) if reduce == "max" else values.amin(-1)
-    return y if bias is None else y + bias
+def _plain(x: Tensor, weight: Tensor, bias: Tensor | None, op: str | Op, reduce: str) -> Sequence[Tensor]:
+    if (op, reduce, weight.dim()) == ("product", "sum", 2):
+        return [torch.nn.functional.linear(x, weight, bias)]
+    function = NAMED_OPS[op] if isinstance(op, str) else op
+    values = function(x.unsqueeze(-2), weight if weight.dim() == 2 else weight.unsqueeze(-3)).to(x.dtype)
+    found = getattr(values.expand(*x.shape[:-1], *weight.shape[-2:]), reduce)(-1)
+    y, *winners = found if reduce in ("max", "min") else [found]
+    return [y if bias is None else y + bias, *winners]

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor, nn
 
-from linearbench.kernels.tracing import Op
+from linearbench.kernels.formula import Op
 from linearbench.layers.base import Formulation
 from linearbench.layers.fused.functional import broadcast_reduce, check_op, fused
 
@@ -15,9 +15,13 @@ class FusedLinear(Formulation):
             # The kernels are real: [re, im] . [re, -im] and [re, im] . [im, re].
             rows = torch.cat([x.real, x.imag], 1)
             halves = torch.cat([weight.real, -weight.imag], 1), torch.cat([weight.imag, weight.real], 1)
-            y = torch.complex(*(fused(rows, half, None, "product", "sum") for half in halves))
+            y = torch.complex(*(fused(rows, half, None, "product", "sum")[0] for half in halves))
             return y if bias is None else y + bias
-        return fused(x, weight, bias, "product", "sum")
+        return fused(x, weight, bias, "product", "sum")[0]
+
+    @staticmethod
+    def widens(x: Tensor) -> bool:
+        return False  # the kernels read half types as they are stored, and add in float32
 
 
 class BroadcastReduce(nn.Module):

@@ -4,11 +4,14 @@ import contextvars
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
+
+from linearbench.kernels import torch_private
 
 T = TypeVar("T")
 
@@ -21,11 +24,18 @@ def is_plain(tensor: Tensor) -> bool:
 
 def apart(function: Callable[..., T], *args: Any) -> T:
     """On this thread, whose locals an op may read, unless it is in a mode that cannot be left."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        if _records_plainly():
-            with saved_tensors_hooks(_same, _same):  # in place of those of activation checkpointing
-                return function(*args)
-    return on_a_new_thread(function, *args)
+    if torch.jit.is_tracing() or torch.compiler.is_compiling():
+        return on_a_new_thread(function, *args)
+    with (
+        torch_private.outside_torch_func(),
+        torch_private.outside_dispatch_modes() if torch_private.is_watched() else nullcontext(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        # In place of the hooks of activation checkpointing.
+        saved_tensors_hooks(_same, _same) if torch_private.may_hook_saved() else nullcontext(),
+    ):
+        return function(*args)
 
 
 def on_a_new_thread(function: Callable[..., T], *args: Any) -> T:
@@ -40,16 +50,6 @@ def on_a_new_thread(function: Callable[..., T], *args: Any) -> T:
     # Not an executor, which takes no work once the main thread has ended.
     threading.Thread(target=contextvars.copy_context().run, args=(work,), name="linearbench-trace").start()
     return outcome.result()
-
-
-def _records_plainly() -> bool:
-    if torch.jit.is_tracing() or torch.compiler.is_compiling():
-        return False
-    try:
-        probe = torch.ones(1).requires_grad_().neg()
-    except RuntimeError:  # under torch.func
-        return False
-    return type(probe) is Tensor and probe.is_cpu and probe.requires_grad and is_plain(probe)
 
 
 def _same(tensor: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
-"""The Triton kernel: out[i, j] = reduce over k of f(a[i, k], b[k, j], c[i, j]), as on the CPU."""
+"""The Triton back end: a kernel for each result, written out from its expressions."""
 
 import hashlib
 import linecache
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -12,103 +13,145 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from linearbench.kernels.lowering import COMPARISONS, Steps, identity
-from linearbench.kernels.program import X, Y
+from linearbench.kernels.expression import COMPARISONS, Axis, Expr, walk
+from linearbench.kernels.functions import expanded
+from linearbench.kernels.problem import Launch, Problem, Reduction, Result
 
 BLOCK = 64
 
-_PRIMITIVES = {
-    **{name: f"{{}} {symbol} {{}}" for name, symbol in COMPARISONS.items()},
-    **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}"},
-    **{name: f"tl.{name}({{}})" for name in ("abs", "sqrt", "floor", "exp")},
-    "sign": "({0} > 0).to(a.dtype) - ({0} < 0).to(a.dtype)",
-    "where": "tl.where({}, {}, {})",
-    "and": "{} & {}",
-    "or": "{} | {}",
+TYPES = {torch.bool: "int1", torch.int32: "int32", torch.int64: "int64"}
+TYPES |= {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+}
+_INSTRUCTIONS = {
+    **{name: f"{{0}} {symbol} {{1}}" for name, symbol in COMPARISONS.items()},
+    **{name: f"tl.{name}({{0}})" for name in ("abs", "floor", "ceil", "sqrt", "sin", "cos")},
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "neg": "-{0}",
+    "fma": "tl.fma({0}, {1}, {2})",
+    "where": "tl.where({0}, {1}, {2})",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "bitwise_not": "~{0}",
+    "shift_left": "{0} << {1}",
+    "shift_right": "{0} >> {1}",
+    "cast": "{0}.to({dtype})",
+    "bitcast": "{0}.to({dtype}, bitcast=True)",
 }
 
 
-@triton.jit
-def reduce_kernel(  # type: ignore[no-untyped-def]
-    a_ptr, b_ptr, c_ptr, constants, out_ptr, winners_ptr, rows, columns, depth, a_i, a_k, b_k, b_j,
-    TERM: tl.constexpr, REDUCE: tl.constexpr, START: tl.constexpr, TRACK: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    across = tl.cdiv(columns, BLOCK)
-    i = (tl.program_id(0) // across).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    j = (tl.program_id(0) % across).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside = (i < rows) & (j < columns)
-    c = tl.load(c_ptr + i * columns + j, mask=inside, other=0)
-    total = tl.full((BLOCK, BLOCK), START, c.dtype)
-    winner = tl.zeros((BLOCK, BLOCK), tl.int32)
-    a_next, b_next = a_ptr + i * a_i, b_ptr + j * b_j
-    k = 0
-    while k < depth:  # Triton 3.5's interpreter cannot run `range(depth)` beside NumPy 2.4
-        a = tl.load(a_next, mask=i < rows, other=0)
-        b = tl.load(b_next, mask=j < columns, other=0)
-        a_next, b_next = a_next + a_k, b_next + b_k
-        value = TERM(a, b, c, constants)
-        if REDUCE == "sum":
-            total += value
-        else:
-            beats = value > total if REDUCE == "max" else value < total
-            wins = (total == total) & (beats | (value != value))
-            total = tl.where(wins, value, total)
-            winner = tl.where(wins, k, winner)
-        k += 1
-    tl.store(out_ptr + i * columns + j, total, mask=inside)
-    if TRACK:
-        tl.store(winners_ptr + i * columns + j, winner, mask=inside)
+def lacks(dtype: torch.dtype) -> bool:
+    return dtype not in TYPES
 
 
-def run(
-    steps: Steps,
-    constants: Sequence[float],
-    operands: Sequence[Tensor],
-    bias: Tensor | None,
-    axes: str,
-    reduce: str,
-    out: Tensor,
-    winners: Tensor | None,
+def prepare(problem: Problem, numbers: int) -> list[tuple[Problem, Launch]]:
+    parts = [replace(problem, results=(result,)) for result in problem.results]
+    return [(part, partial(_run, part)) for part in parts]
+
+
+def _run(
+    problem: Problem, operands: Sequence[Tensor], outputs: Sequence[Tensor], numbers: Sequence[float]
 ) -> None:
-    """Fill `out`, which lies on `axes`, from contiguous (x, weight) or (x, weight, grad_y)."""
-    x, weight = operands[:2]
-    if axes == Y:  # both are copied so that a warp's loads at one k are neighbours
-        roles, a, b, c = "ab", x.T.contiguous().T, weight.T.contiguous(), out
-    elif axes == X:
-        roles, a, b, c = "cba", operands[2].T.contiguous().T, weight, x
-    else:
-        roles, a, b, c = "bca", operands[2].T, x, weight
-    rows, columns = out.shape
-    grid = (triton.cdiv(rows, BLOCK) * triton.cdiv(columns, BLOCK),)
-    values = out.new_tensor(constants) if constants else out
-    with torch.cuda.device(out.device) if out.is_cuda else nullcontext():
-        reduce_kernel[grid](
-            *(a, b, c, values, out, out if winners is None else winners),
-            *(rows, columns, a.shape[1], *a.stride(), *b.stride()),
-            *(term_function(steps, roles), reduce, identity(reduce), winners is not None, BLOCK),
-        )
-    if bias is not None:
-        out.add_(bias)
+    (result,) = problem.results
+    assert result.over is not None
+    sizes = [problem.sizes[axis] for axis in (*result.axes, result.over)]
+    grid = (problem.sizes[Axis.BATCH] * triton.cdiv(sizes[0], BLOCK) * triton.cdiv(sizes[1], BLOCK),)
+    read = [value for n in _positions(result) for value in (operands[n], *problem.operands[n].strides)]
+    values = outputs[0].new_tensor(numbers, dtype=torch.float64) if numbers else outputs[0]
+    with torch.cuda.device(outputs[0].device) if outputs[0].is_cuda else nullcontext():
+        # Without fusion, inner products round as in the plain expression, so ties fall the same way.
+        kernel(result)[grid](outputs[0], outputs[-1], values, *sizes, *read, enable_fp_fusion=False)
 
 
 @lru_cache(maxsize=256)
-def term_function(steps: Steps, roles: str) -> Any:
-    """The steps as a Triton function of (a, b, c, constants)."""
-    lines = []
-    for index, (name, *args) in enumerate(steps):
-        if name == "operand":
-            expression = roles[args[0]]
-        elif name == "constant":
-            expression = f"tl.load(constants + {args[0]})"
-        elif name == "literal":
-            expression = f"tl.full((1, 1), float('{args[0]}'), a.dtype)"
-        else:
-            expression = _PRIMITIVES[name].format(*(f"v{arg}" for arg in args))
-        lines.append(f"    v{index} = {expression}\n")
-    name = "term_" + hashlib.sha256("".join(lines).encode()).hexdigest()[:16]
-    lines = [f"def {name}(a, b, c, constants):\n", *lines, f"    return v{len(steps) - 1}\n"]
+def kernel(result: Result) -> Any:
+    """A Triton function of (out, winners, numbers, 3 sizes, and each operand that is read with its strides)."""
+    parameters = [f"p{n}, " + ", ".join(f"s{n}_{int(axis)}" for axis in Axis) for n in _positions(result)]
+    body = "".join(
+        f"    {line}\n" for line in _body(result.mapped(partial(expanded, instructions=_INSTRUCTIONS)))
+    )
+    name = "reduce_" + hashlib.sha256(body.encode()).hexdigest()[:16]
+    source = f"def {name}(out, winners, numbers, height, width, depth, {', '.join(parameters)}):\n{body}"
     # Triton reads a function's source through `inspect`, which looks here.
-    linecache.cache[f"<{name}>"] = (0, None, lines, f"<{name}>")
+    linecache.cache[f"<{name}>"] = (0, None, source.splitlines(keepends=True), f"<{name}>")
     namespace: dict[str, Any] = {"tl": tl, "__name__": __name__}
-    exec(compile("".join(lines), f"<{name}>", "exec"), namespace)
+    exec(compile(source, f"<{name}>", "exec"), namespace)
     return triton.jit(namespace[name])
+
+
+def _positions(result: Result) -> list[int]:
+    return sorted({expr.detail for expr in walk(result.expressions) if expr.op == "operand"})
+
+
+def _body(result: Result) -> list[str]:
+    nodes, block = walk(result.expressions), f"({BLOCK}, {BLOCK})"
+    names = {expr: f"total{expr.detail}" if expr.op == "total" else f"v{n}" for n, expr in enumerate(nodes)}
+    in_loop = [expr for expr in walk(result.terms) if result.over in expr.axes]
+    before = [expr for expr in walk(result.terms) if expr not in in_loop]
+    after = [expr for expr in walk([result.finish]) if expr not in before and expr.op != "total"]
+
+    def assigned(exprs: Sequence[Expr]) -> list[str]:
+        return [
+            f"{names[expr]} = {_source(expr, [names[arg] for arg in expr.args], result)}" for expr in exprs
+        ]
+
+    step = assigned(in_loop)
+    for n, term in enumerate(result.terms):
+        step += _update(f"total{n}", names[term], result.reduction)
+    return [
+        f"across, down = tl.cdiv(width, {BLOCK}), tl.cdiv(height, {BLOCK})",
+        "task = tl.program_id(0).to(tl.int64)",
+        "batch = task // (across * down)",
+        f"i = task // across % down * {BLOCK} + tl.arange(0, {BLOCK})[:, None]",
+        f"j = task % across * {BLOCK} + tl.arange(0, {BLOCK})[None, :]",
+        # Past an edge, the last row or column is read again.
+        "row, column = tl.minimum(i, height - 1), tl.minimum(j, width - 1)",
+        *(
+            f"total{n} = tl.full({block}, float('{result.reduction.identity}'), tl.{TYPES[term.dtype]})"
+            for n, term in enumerate(result.terms)
+        ),
+        f"winner = tl.zeros({block}, tl.int32)",
+        *assigned(before),
+        "k = 0",
+        "while k < depth:",  # Triton 3.5's interpreter cannot run `range(depth)` beside NumPy 2.4
+        *(f"    {line}" for line in (*step, "k += 1")),
+        *assigned(after),
+        "place, inside = (batch * height + i) * width + j, (i < height) & (j < width)",
+        f"tl.store(out + place, {names[result.finish]}.to(out.dtype.element_ty), mask=inside)",
+        *["tl.store(winners + place, winner, mask=inside)"] * result.with_winners,
+    ]
+
+
+def _update(total: str, value: str, reduction: Reduction) -> list[str]:
+    if reduction == Reduction.SUM:
+        return [f"{total} += {value}"]
+    beats = f"{value} {'>' if reduction == Reduction.MAX else '<'} {total}"
+    return [
+        f"wins = ({total} == {total}) & (({beats}) | ({value} != {value}))",
+        f"{total} = tl.where(wins, {value}, {total})",
+        "winner = tl.where(wins, k, winner)",
+    ]
+
+
+def _source(expr: Expr, args: Sequence[str], result: Result) -> str:
+    dtype = f"tl.{TYPES[expr.dtype]}"
+    if expr.op == "literal":
+        value = f"float('{expr.detail}')" if expr.dtype.is_floating_point else int(expr.detail)
+        return f"tl.full((1, 1), {value}, {dtype})"
+    if expr.op == "number":
+        return f"tl.load(numbers + tl.full((1, 1), {expr.detail}, tl.int32)).to({dtype})"
+    if expr.op == "operand":
+        indices = {Axis.BATCH: "batch", result.axes[0]: "row", result.axes[1]: "column"}
+        indices[result.over or Axis.FEATURE] = "tl.full((1, 1), k, tl.int64)"
+        offset = " + ".join(
+            f"{indices[a]} * s{expr.detail}_{int(a)}" for a in (Axis.BATCH, *sorted(expr.axes))
+        )
+        return f"tl.load(p{expr.detail} + {offset}).to({dtype})"
+    if expr.op == "cast" and expr.dtype == torch.bool:
+        return f"{args[0]} != 0"
+    return _INSTRUCTIONS[expr.op].format(*args, dtype=dtype)

@@ -1,216 +1,216 @@
-"""Autograd, forward-mode and vmap rules. A derivative of a sum of terms is a sum of terms."""
+"""Autograd, forward-mode and vmap rules. The derivative of a program is another program."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from linearbench.kernels import operators, tiles  # noqa: F401  (registers the operators)
-from linearbench.kernels.apart import is_plain
-from linearbench.kernels.program import WEIGHT, X, Y, evaluate, reads
-from linearbench.kernels.tracing import NAMED_OPS, Term, trace
+from linearbench.kernels import operators, torch_private
+from linearbench.kernels.expression import HALF_TYPES
+from linearbench.kernels.formula import Formula, Term, term_of
+from linearbench.kernels.problem import Reduction
 
 
-class Reduce(torch.autograd.Function):
-    """The forward pass: (y, winners)."""
+def computed_in(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALF_TYPES else dtype
+
+
+def reduce(
+    x: Tensor, weight: Tensor, bias: Tensor | None, term: Term, reduction: Reduction, with_winners: bool
+) -> Sequence[Tensor]:
+    """(y, winners if they are asked for or needed), for operands that are both 2-D or both 3-D.
+
+    A log-sum-exp takes no bias, and its y has the dtype that it is computed in.
+    """
+    if torch_private.is_transformed():
+        return _Reduce.apply(x, weight, bias, term, reduction, reduction.has_winner)
+    if torch.is_grad_enabled() and (
+        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        return _PlainReduce.apply(x, weight, bias, term, reduction, reduction.has_winner)
+    return _Reduce.forward(x, weight, bias, term, reduction, with_winners)
+
+
+class _Reduce(torch.autograd.Function):
+    @staticmethod
+    def forward(*args: Any) -> tuple[Tensor, ...]:
+        x, weight, bias, term, reduction, with_winners = args
+        program = term.program(reduction, bias is not None, with_winners)
+        return tuple(operators.run(program, (x, weight) if bias is None else (x, weight, bias), term.numbers))
 
     @staticmethod
-    def forward(*args: Any) -> tuple[Tensor, Tensor]:
-        x, weight, bias, term, reduce = args
-        return torch.ops.linearbench.reduce.default(x, weight, bias, *term.program, reduce, reduce != "sum")
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        x, weight, _, ctx.term, ctx.reduce = inputs
-        ctx.mark_non_differentiable(output[1])
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        x, weight, _, ctx.term, ctx.reduction, *_ = inputs
+        known = output[:1] if ctx.reduction == Reduction.LOGSUMEXP else output[1:] * ctx.reduction.has_winner
+        ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, weight, output[1])
-        ctx.save_for_forward(x, weight, output[1])
+        ctx.save_for_backward(x, weight, *known)
+        ctx.save_for_forward(x, weight, *known)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, winners), grad = ctx.saved_tensors, grads[0]
         results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-        if grad is None:
-            return tuple(results)
-        grad = grad.contiguous()
-        summed = _summer(x, weight, grad)
-        for index, axes in enumerate((X, WEIGHT)):
-            if ctx.needs_input_grad[index] and ctx.reduce == "sum":
-                results[index] = summed(ctx.term.partial(index, Y), axes, x, weight, grad)
-            elif ctx.needs_input_grad[index]:
-                results[index] = _to_winners(ctx.term.partial(index, Y), index, x, weight, grad, winners)
-        if ctx.needs_input_grad[2]:
-            results[2] = grad.sum(0)
+        if grads[0] is not None:
+            inputs, grad = _inputs_of_total(ctx), grads[0].contiguous()
+            wanted = (*ctx.needs_input_grad[:2], *[False] * (len(inputs) - 2))
+            results[:2] = _pulled(ctx.term.total(ctx.reduction), inputs, [grad], wanted)[:2]
+            if ctx.needs_input_grad[2]:
+                results[2] = grad.flatten(0, -2).sum(0)
         return tuple(results)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor, None]:
-        x, weight, winners = ctx.saved_tensors
-        total = x.new_zeros(len(x), len(weight))
-        for index, (tangent, axes) in enumerate(zip(tangents, (X, WEIGHT), strict=False)):
-            if tangent is None:
-                continue
-            term = ctx.term.partial(index, axes)
-            if ctx.reduce == "sum":
-                total = total + Sum.apply(term, Y, x, weight, tangent)
-            else:
-                picked = [
-                    _pick(t, own, winners.long()) for t, own in ((x, X), (weight, WEIGHT), (tangent, axes))
-                ]
-                total = total + Pointwise.apply(term, *picked)
-        return (total if tangents[2] is None else total + tangents[2]), None
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        (x, weight, *known), reduction = (inputs := _inputs_of_total(ctx)), ctx.reduction
+        dtype = computed_in(x.dtype) if reduction == Reduction.LOGSUMEXP else x.dtype
+        y = x.new_zeros((), dtype=dtype).expand(*x.shape[:-1], weight.shape[-2])
+        (tangent,) = _pushed(ctx.term.total(reduction), inputs, [y], [*tangents[:2], *[None] * len(known)])
+        return (tangent if tangents[2] is None else tangent + tangents[2]), *[None] * reduction.has_winner
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Any, Any]:
-        if in_dims[0] is None or in_dims[1:3] != (None, None):
-            results = [Reduce.apply(*sample) for sample in _samples(info, in_dims, args)]
-            return tuple(torch.stack(parts) for parts in zip(*results, strict=True)), (0, 0)
-        x = args[0].movedim(in_dims[0], 0)  # only x is mapped, so its samples are just more rows
-        y, winners = Reduce.apply(x.flatten(0, 1), *args[1:])
-        if args[-1] == "sum":
-            return (y.unflatten(0, x.shape[:2]), winners), (0, None)
-        return (y.unflatten(0, x.shape[:2]), winners.unflatten(0, x.shape[:2])), (0, 0)
+        x, weight, bias, *settings = args
+        if in_dims[1] is None and in_dims[0] is not None:  # the samples are just more rows
+            x = x.movedim(in_dims[0], -3)
+            flat = _Reduce.apply(
+                x.flatten(-3, -2), weight, None if in_dims[2] is not None else bias, *settings
+            )
+            y, *winners = (part.unflatten(-2, x.shape[-3:-1]).movedim(-3, 0) for part in flat)
+        else:
+            batches, leading = _as_batches(info, in_dims[:2], (x, weight), (2, 2))
+            flat = _Reduce.apply(*batches, None if in_dims[2] is not None else bias, *settings)
+            y, *winners = (part.unflatten(0, leading) for part in flat)
+        if in_dims[2] is not None:
+            y = y + bias.movedim(in_dims[2], 0).reshape(info.batch_size, *[1] * (y.dim() - 2), -1)
+        return (y, *winners), 0
 
 
-# `apply` would work this out again on each call, which is a tenth of a small one.
-Reduce.forward.__signature__ = inspect.signature(Reduce.forward)  # type: ignore[attr-defined]
-
-
-class Sum(torch.autograd.Function):
-    """A derivative of any order: (term, out_axes, *operands) -> the term summed to `out_axes`."""
-
-    @staticmethod
-    def forward(*args: Any) -> Tensor:
-        term, out_axes, *operands = args
-        if term.axes == (X, WEIGHT, Y):
-            return torch.ops.linearbench.gradient.default(*operands, *term.program, out_axes)
-        return tiles.summed(term.program, operands, term.axes, out_axes)
+class _PlainReduce(torch.autograd.Function):
+    """The same in the older style, which torch.func does not take, and whose `apply` is much quicker."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.term, ctx.out_axes, *operands = inputs
-        ctx.save_for_backward(*operands)
-        ctx.save_for_forward(*operands)
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
+        output = _Reduce.forward(*args)
+        _Reduce.setup_context(ctx, args, output)
+        return output
+
+    backward = _Reduce.backward
+
+
+class _Derivative(torch.autograd.Function):
+    """(formula, *inputs) -> its outputs: a derivative of any order."""
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        operands = (*ctx.saved_tensors, grads[0])
-        summed = _summer(*operands)
-        results = [
-            summed(ctx.term.partial(index, ctx.out_axes), axes, *operands) if needed else None
-            for index, (axes, needed) in enumerate(zip(ctx.term.axes, ctx.needs_input_grad[2:], strict=True))
-        ]
-        return None, None, *results
+    def forward(*args: Any) -> tuple[Tensor, ...]:
+        formula, *inputs = args
+        return tuple(operators.run(formula.program, inputs, formula.numbers))
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
-        return sum(
-            Sum.apply(ctx.term.partial(index, axes), ctx.out_axes, *ctx.saved_tensors, tangent)
-            for index, (axes, tangent) in enumerate(zip(ctx.term.axes, tangents[2:], strict=True))
-            if tangent is not None
-        )
-
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:
-        return torch.stack([Sum.apply(*sample) for sample in _samples(info, in_dims, args)]), 0
-
-
-class Pointwise(torch.autograd.Function):
-    """(term, *operands) -> the term on operands of one shape, with the op's own derivatives.
-
-    A program has no `detach` and no custom backward, so autograd must not go through it.
-    """
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(*args: Any) -> Tensor:
-        return _on_elements(*args).clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.term, *operands = inputs
-        ctx.save_for_backward(*operands)
-        ctx.save_for_forward(*operands)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.formula, *tensors = inputs
+        ctx.outputs = [(own.shape, own.dtype) for own in output]
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *(
-            Pointwise.apply(ctx.term.partial(index, Y), *ctx.saved_tensors, grads[0]) if needed else None
-            for index, needed in enumerate(ctx.needs_input_grad[1:])
-        )
+        return None, *_pulled(ctx.formula, ctx.saved_tensors, grads, ctx.needs_input_grad[1:])
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
-        shape = ctx.saved_tensors[-1].shape
-        return sum(
-            Pointwise.apply(ctx.term.partial(index, Y), *ctx.saved_tensors, tangent.expand(shape))
-            for index, tangent in enumerate(tangents[1:])
-            if tangent is not None
-        )
+        inputs = ctx.saved_tensors
+        outputs = [inputs[0].new_zeros((), dtype=dtype).expand(shape) for shape, dtype in ctx.outputs]
+        real = [t if own.is_floating_point() else None for t, own in zip(tangents[1:], inputs, strict=True)]
+        return tuple(_pushed(ctx.formula, inputs, outputs, real))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Any, int]:
+        formula, *inputs = args
+        batches, leading = _as_batches(info, in_dims[1:], inputs, [len(own.axes) for own in formula.inputs])
+        return tuple(part.unflatten(0, leading) for part in _Derivative.apply(formula, *batches)), 0
 
 
-def _on_elements(term: Term, *operands: Tensor) -> Tensor:
-    return evaluate(term.program, operands).expand(operands[-1].shape)
+def _inputs_of_total(ctx: Any) -> list[Tensor]:
+    x, weight, *known = ctx.saved_tensors
+    features = (
+        [torch.arange(x.shape[-1], dtype=torch.int32, device=x.device)] if ctx.reduction.has_winner else []
+    )
+    return [x, weight, *known, *features]
 
 
-def _is_followed(*operands: Tensor) -> bool:
-    """Whether anything will differentiate what is made from these."""
-    return torch.is_grad_enabled() or not all(map(is_plain, operands))
+def _pulled(
+    formula: Formula, inputs: Sequence[Tensor], grads: Sequence[Tensor], wanted: tuple[bool, ...]
+) -> list[Any]:
+    """A gradient for each `wanted` input, and None for the others."""
+    if not any(wanted):
+        return [None] * len(wanted)
+    is_followed = torch.is_grad_enabled() or torch_private.is_transformed()
+    found = iter(
+        (_Derivative.apply if is_followed else _Derivative.forward)(formula.pullback(wanted), *inputs, *grads)
+    )
+    return [next(found) if flag else None for flag in wanted]
 
 
-def _summer(*operands: Tensor) -> Callable[..., Tensor]:
-    """`Sum`, without autograd's overhead if nothing will differentiate the result."""
-    return Sum.apply if _is_followed(*operands) else Sum.forward
-
-
-def _samples(info: Any, in_dims: tuple[int | None, ...], args: tuple[Any, ...]) -> list[list[Any]]:
-    pairs = list(zip(args, in_dims, strict=True))
-    return [
-        [arg if dim is None else arg.select(dim, i) for arg, dim in pairs] for i in range(info.batch_size)
+def _pushed(
+    formula: Formula, inputs: Sequence[Tensor], zeros: Sequence[Tensor], tangents: Sequence[Tensor | None]
+) -> Sequence[Tensor]:
+    """The outputs' tangents. The pullback is linear in its gradients, and this is its transpose."""
+    given = [tangent for tangent in tangents if tangent is not None]
+    if not given:
+        return [zero.clone() for zero in zeros]
+    pullback = formula.pullback(tuple(tangent is not None for tangent in tangents))
+    return _pulled(pullback, [*inputs, *zeros], given, (False,) * len(inputs) + (True,) * len(zeros))[
+        len(inputs) :
     ]
 
 
-def _pick(matrix: Tensor, axes: str, winners: Tensor) -> Tensor:
-    """Each output's winning element of an operand, (batch, out)."""
-    return matrix.gather(1, winners) if axes == X else matrix.gather(1, winners.T).T
+def _as_batches(
+    info: Any, in_dims: Sequence[int | None], tensors: Sequence[Tensor], ranks: Sequence[int]
+) -> tuple[list[Tensor], tuple[int, ...]]:
+    """The tensors with vmap's dimension in their batch axis, and the sizes that it has been made from."""
+    moved = [t[None] if dim is None else t.movedim(dim, 0) for t, dim in zip(tensors, in_dims, strict=True)]
+    leading = (info.batch_size, *moved[0].shape[1 : -ranks[0]])
+    batches = []
+    for tensor, rank in zip(moved, ranks, strict=True):
+        tensor = tensor.unsqueeze(1) if tensor.dim() < len(leading) + rank else tensor
+        batches.append(tensor.expand(*leading, *tensor.shape[-rank:]).flatten(0, len(leading) - 1))
+    return batches, leading
 
 
-def _to_winners(term: Term, index: int, x: Tensor, weight: Tensor, grad: Tensor, winners: Tensor) -> Tensor:
-    """The gradient of a max or min in x (index 0) or weight (1), a block of outputs at a time."""
-    zero = grad.new_zeros(()) + x.new_zeros(()) + weight.new_zeros(())  # batched if any of them is
-    out = zero.new_zeros((x, weight)[index].shape)
-    step = max(1, tiles.tile_elements(term.program, x) // (2 * max(1, len(x))))
-    followed = _is_followed(x, weight, grad)
-    for start in range(0, len(weight), step):
-        count = min(step, len(weight) - start)
-        where = winners.narrow(1, start, count).long()
-        parts = enumerate(((x, X), (weight.narrow(0, start, count), WEIGHT)))
-        picked = [_pick(*part, where) if followed or reads(term.program, i) else zero for i, part in parts]
-        operands = *picked, grad.narrow(1, start, count)
-        values = (Pointwise.apply if followed else _on_elements)(term, *operands)
-        if index == 0:
-            out.scatter_add_(1, where, values)
-        else:
-            out.narrow(0, start, count).scatter_add_(1, where.T, values.T)
-    return out
+# torch.compile cannot trace a Function that has a jvp, so for a named op it gets this operator.
+operators.LIBRARY.define(
+    "reduce(Tensor x, Tensor weight, Tensor? bias, str op, str reduce, bool with_winners) -> (Tensor, Tensor)"
+)
 
 
-def _setup_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, op, _, reduce, track = inputs
-    differentiable = op in NAMED_OPS and (track or reduce == "sum")
-    term = trace(op, 0, x.dtype) if differentiable else None
-    Reduce.setup_context(ctx, (x, weight, bias, term, reduce), output)
+def _as_arguments(
+    x: Tensor, weight: Tensor, bias: Tensor | None, op: str, reduce: str, with_winners: bool
+) -> Any:
+    return x, weight, bias, term_of(op, 0, computed_in(x.dtype)), Reduction(reduce), with_winners
 
 
-def _operator_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    if ctx.term is None:
-        raise RuntimeError("this broadcast_reduce was exported for inference only, without its derivatives")
-    return Reduce.backward(ctx, *grads)
+def _named(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> tuple[Tensor, Tensor]:
+    if any(other is not None and other.dtype != x.dtype for other in (weight, bias)):
+        raise RuntimeError("expected tensors of the same dtype")
+    with torch.no_grad():
+        y, *winners = _Reduce.forward(*_as_arguments(x, weight, bias, *settings))
+    return y, winners[0] if winners else x.new_empty(0, dtype=torch.int32)
 
 
-# torch.compile and torch.export see the operator, since they cannot trace a Function with a jvp.
-torch.library.register_autograd("linearbench::reduce", _operator_backward, setup_context=_setup_operator)
+def _named_fake(
+    x: Tensor, weight: Tensor, bias: Tensor | None, op: str, reduce: str, with_winners: bool
+) -> Any:
+    shape = *x.shape[:-1], weight.shape[-2]
+    y = x.new_empty(shape, dtype=computed_in(x.dtype) if reduce == Reduction.LOGSUMEXP else x.dtype)
+    return y, x.new_empty(shape if with_winners else (0,), dtype=torch.int32)
+
+
+def _named_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    _Reduce.setup_context(ctx, _as_arguments(*inputs), output)
+
+
+operators.LIBRARY.impl("reduce", _named, "CompositeExplicitAutograd")
+torch.library.register_fake("linearbench::reduce", _named_fake, lib=operators.LIBRARY)
+torch.library.register_autograd(
+    "linearbench::reduce", _Reduce.backward, setup_context=_named_context, lib=operators.LIBRARY
+)

@@ -1,192 +1,200 @@
-"""A program's ATen calls, spelled in the few primitives that every kernel language has."""
+"""A graph of core ATen calls, as expressions. torch has already decomposed everything else."""
 
+import json
 import math
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, fx
 
-from linearbench.kernels.program import nodes
+from linearbench.kernels.expression import COMPARISONS, FLOATS, Axis, Expr, literal, node, where
+from linearbench.kernels.problem import Reduction
 
-# (primitive, arguments...), where an argument is the index of an earlier step. Leaves hold a value:
-# ("operand", position), ("constant", position), ("literal", number). The last step is the result.
-Steps = tuple[tuple[Any, ...], ...]
-
-COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
-_LOGICAL = (*COMPARISONS, "and", "or")
-
-
-class _Value:
-    """A step under construction. Numbers and truth values convert to each other as in torch."""
-
-    def __init__(self, steps: list[tuple[Any, ...]], *step: Any):
-        self.steps, self.is_truth, self.index = steps, step[0] in _LOGICAL, len(steps)
-        steps.append(step)
-
-    def number(self, value: Any) -> "_Value":
-        if not isinstance(value, _Value):
-            return _Value(self.steps, "literal", float(value))
-        return value.where(1, 0) if value.is_truth else value
-
-    def truth(self) -> "_Value":
-        return self if self.is_truth else self.apply("ne", 0)
-
-    def apply(self, primitive: str, *others: Any) -> "_Value":
-        return _Value(self.steps, primitive, *(self.number(item).index for item in (self, *others)))
-
-    def logical(self, primitive: str, other: "_Value") -> "_Value":
-        return _Value(self.steps, primitive, self.truth().index, other.truth().index)
-
-    def where(self, yes: Any, no: Any) -> "_Value":
-        return _Value(self.steps, "where", self.truth().index, self.number(yes).index, self.number(no).index)
-
-    def __add__(self, other: Any) -> "_Value":
-        return self.apply("add", other)
-
-    def __sub__(self, other: Any) -> "_Value":
-        return self.apply("sub", other)
-
-    def __mul__(self, other: Any) -> "_Value":
-        return self.apply("mul", other)
-
-    def __truediv__(self, other: Any) -> "_Value":
-        return self.apply("div", other)
+_LITERALS = (0, 1, -1, 2, 0.5)  # worth compiling in; any other number may be about to change
+_LARGEST_UNROLLED_POWER = 16
+_TYPES = (torch.bool, torch.int32, torch.int64, *FLOATS)  # whose arithmetic the kernels have
+_SAME_VALUES = {"alias", "clone", "detach", "expand", "lift_fresh_copy", "permute", "squeeze", "unsqueeze"}
 
 
-def _extreme(comparison: str) -> Callable[..., _Value]:
-    """maximum or minimum; a NaN on either side wins. One instruction if `b` is a constant."""
+class Reduced(NamedTuple):
+    """The detail of a "reduce" node. `program` cuts an expression at these, so no back end sees one."""
 
-    def extreme(a: _Value, other: Any) -> _Value:
-        b = a.number(other)
-        return b.apply("ne", b).where(b, b.apply(comparison, a).where(b, a))
-
-    return extreme
+    reduction: Reduction
+    over: Axis
+    only_at: int | None = None
 
 
-_maximum, _minimum = _extreme("gt"), _extreme("lt")
+def reduced(term: Expr, how: Reduced, kept: Sequence[Axis]) -> Expr:
+    return node("reduce", term.dtype, (term,), how, kept)
 
 
-def _clamp(a: _Value, min: Any = None, max: Any = None) -> _Value:
-    a = a if min is None else _maximum(a, min)
-    return a if max is None else _minimum(a, max)
+class Lowering:
+    """Reads a graph that was traced with a different size for each axis, so that a size names its axis."""
+
+    def __init__(self, axis_of_size: dict[int, Axis], first_number: int, only_at: int | None):
+        self._axis_of_size, self._first_number, self._only_at = axis_of_size, first_number, only_at
+        self._values: dict[fx.Node, Expr] = {}
+        self.constants: list[float] = []  # the values of the numbers from `first_number` on
+
+    def outputs(self, graph: fx.Graph, inputs: Sequence[Expr]) -> list[Expr]:
+        self._values |= zip(graph.find_nodes(op="placeholder"), inputs, strict=True)
+        for call in graph.nodes:
+            if call.op == "call_function":
+                self._axes(call)
+                self._values[call] = self._call(call)
+        return [self._values[output] for output in graph.output_node().args[0]]  # type: ignore[index, union-attr]
+
+    def _call(self, call: fx.Node) -> Expr:
+        name, result, first = _name(call), _example(call), call.args[0]
+        if name in _SAME_VALUES or (name in ("view", "slice") and self._keeps_axes(call)):
+            return self._argument(first, result.dtype)
+        if name in ("_to_copy", "convert_element_type", "scalar_tensor"):
+            return self._argument(first, result.dtype)
+        if name in ("copy", "full", "full_like", "fill"):
+            return self._argument(call.args[1], result.dtype)
+        if name in ("empty", "empty_permuted", "empty_strided"):  # about to be filled
+            return literal(0, result.dtype)
+        if name == "sum":
+            return self._sum(call)
+        if torch.Tag.pointwise not in call.target.tags and name not in _FLOAT_RULES:  # type: ignore[union-attr]
+            raise _not_elementwise(call)
+        dtype = _computed_in(call)
+        known = dtype in _TYPES and call.kwargs.keys() <= {"alpha"}
+        rule = known and (_RULES.get(name) or (dtype in FLOATS and _FLOAT_RULES.get(name)))
+        if not rule or (dtype == torch.bool and name not in _ON_TRUTHS):
+            return self._opaque(call)
+        if name == "pow" and isinstance(exponent := call.args[1], int | float):
+            if (unrolled := _unrolled_power(self._argument(first, dtype), exponent)) is not None:
+                return unrolled
+        types = [torch.bool if name == "where" else dtype, *[dtype] * (len(call.args) - 1)]
+        args = [
+            None if arg is None else self._argument(arg, own)
+            for arg, own in zip(call.args, types, strict=True)
+        ]
+        return rule(*args, **{key: self._argument(value, dtype) for key, value in call.kwargs.items()})
+
+    def _argument(self, value: Any, dtype: torch.dtype) -> Expr:
+        if isinstance(value, fx.Node):
+            if value.op == "get_attr":  # a number that a decomposition made a tensor of
+                return self._argument(_example(value).constant.item(), dtype)  # type: ignore[attr-defined]
+            return self._values[value].to(dtype)
+        if value in _LITERALS or not math.isfinite(value) or float(value) != value:
+            return literal(value, dtype)
+        if value not in self.constants:
+            self.constants.append(value)
+        return node("number", dtype, detail=self._first_number + self.constants.index(value))
+
+    def _sum(self, call: fx.Node) -> Expr:
+        source, dims = call.all_input_nodes[0], call.args[1] if len(call.args) > 1 else None
+        shape, kept = _example(source).shape, self._axes(source)
+        kept += [Axis.FEATURE] * (1 in self._axis_of_size)  # a single feature does not show in a shape
+        total = self._argument(source, _example(call).dtype)
+        for size in (shape[dim] for dim in dims or range(len(shape))):  # type: ignore[index, union-attr]
+            if size > 1:
+                only_at = self._only_at if len(kept) == 3 else None
+                kept.remove(self._axis_of_size[size])
+                total = reduced(total, Reduced(Reduction.SUM, self._axis_of_size[size], only_at), kept)
+        return total
+
+    def _opaque(self, call: fx.Node) -> Expr:
+        """The same call, with each argument's dtype and whether it has dimensions, as promotion needs."""
+        sources = call.all_input_nodes
+
+        def encoded(source: fx.Node) -> dict[str, Any]:
+            return {"argument": sources.index(source), "scalar": _example(source).dim() == 0}
+
+        text = json.dumps([str(call.target), *fx.map_arg((call.args, call.kwargs), encoded)])
+        args = tuple(self._argument(source, _example(source).dtype) for source in sources)
+        return node("aten", _example(call).dtype, args, text)
+
+    def _axes(self, call: fx.Node) -> list[Axis]:
+        if not isinstance(call.meta.get("val"), Tensor):
+            raise _not_elementwise(call)
+        sizes = [size for size in _example(call).shape if size != 1]
+        if len(set(sizes)) < len(sizes) or not set(sizes) <= self._axis_of_size.keys():
+            raise _not_elementwise(call)
+        return [self._axis_of_size[size] for size in sizes]
+
+    def _keeps_axes(self, call: fx.Node) -> bool:
+        source = call.all_input_nodes[0]
+        return self._axes(call) == self._axes(source) and _example(call).dtype == _example(source).dtype
 
 
-def _power(a: _Value, exponent: Any) -> _Value:
-    if exponent == 0:
-        return a.number(1)
-    if exponent in (1, 2, 3, 4):
-        return a if exponent == 1 else _power(a, exponent - 1) * a
-    if exponent in (-1, -2, -3, -0.5):
-        return a.number(1) / _power(a, -exponent)
-    if exponent == 0.5:
-        return a.apply("sqrt")
-    raise NotImplementedError("pow with this exponent")
+def _name(call: fx.Node) -> str:
+    return call.target.overloadpacket.__name__  # type: ignore[union-attr]
 
 
-def _scaled(a: _Value, alpha: Any) -> _Value:
-    return a if alpha == 1 else a * alpha
+def _example(call: fx.Node) -> Tensor:
+    return call.meta["val"]
 
 
-def _add(a: _Value, b: Any, alpha: Any = 1) -> _Value:
-    if a.is_truth and getattr(b, "is_truth", False):
-        return a.logical("or", b)
-    return a + _scaled(a.number(b), alpha)
+def _not_elementwise(call: fx.Node) -> ValueError:
+    return ValueError(f"op must be elementwise, but it calls {call.target}")
 
 
-def _divide(a: _Value, b: Any, rounding_mode: str | None = None) -> _Value:
-    if rounding_mode:
-        raise NotImplementedError("div with rounding")
-    return a / b
+def _computed_in(call: fx.Node) -> torch.dtype:
+    """The dtype that torch converts the arguments to."""
+    examples = [_example(arg) if isinstance(arg, fx.Node) else arg for arg in call.args]
+    if _name(call) in COMPARISONS:
+        return torch.result_type(*examples)  # type: ignore[arg-type]
+    if _name(call) in ("isnan", "isinf"):
+        return _example(call.all_input_nodes[0]).dtype
+    return _example(call).dtype
 
 
-def _on_truths(rule: Callable[..., _Value]) -> Callable[..., _Value]:
-    def checked(*arguments: Any) -> _Value:
-        if not all(getattr(argument, "is_truth", False) for argument in arguments):
-            raise NotImplementedError("bitwise operation on integers")
-        return rule(*arguments)
+def _unrolled_power(x: Expr, exponent: float) -> Expr | None:
+    if exponent in (0.5, -0.5):
+        return x.apply("sqrt") if exponent > 0 else x.like(1) / x.apply("sqrt")
+    if abs(exponent) > _LARGEST_UNROLLED_POWER or exponent % 1:
+        return None
+    if exponent < 0:  # the reciprocal first, so that nothing overflows on the way
+        return _unrolled_power(x.like(1) / x, -exponent)
+    power = x.like(1)
+    for bit in f"{int(exponent):b}":
+        power = power * power * (x if bit == "1" else 1)
+    return power
 
-    return checked
+
+def _add(a: Expr, b: Expr, alpha: Expr | float = 1) -> Expr:
+    return a | (b & alpha) if a.dtype == torch.bool else a + b * alpha  # type: ignore[operator]
 
 
-def _mapped(primitive: str) -> Callable[..., _Value]:
-    return lambda a, *others: a.apply(primitive, *others)
+def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
+    x = x if low is None else x.apply("maximum", low)
+    return x if high is None else x.apply("minimum", high)
 
 
-_RULES: dict[str, Callable[..., _Value]] = {
-    **{name: _mapped(name) for name in (*COMPARISONS, "mul", "neg", "abs", "sqrt", "floor", "exp")},
-    "sign": _mapped("sign"),
-    "sgn": _mapped("sign"),
+def _applies(op: str) -> Callable[..., Expr]:
+    return lambda first, *others: first.apply(op, *others)
+
+
+_BITWISE = ("and", "or", "xor", "not")
+_RULES: dict[str, Callable[..., Expr]] = {
+    **{name: _applies(name) for name in (*COMPARISONS, "abs", "sign", "maximum", "minimum")},
+    **{f"{kind}_{name}": _applies(f"bitwise_{name}") for kind in ("bitwise", "logical") for name in _BITWISE},
     "add": _add,
-    "sub": lambda a, b, alpha=1: a - _scaled(a.number(b), alpha),
-    "rsub": lambda a, b, alpha=1: a.number(b) - _scaled(a, alpha),
-    "div": _divide,
-    "reciprocal": lambda a: _power(a, -1),
-    "rsqrt": lambda a: _power(a, -0.5),
-    "pow": _power,
-    "maximum": _maximum,
-    "minimum": _minimum,
+    "sub": lambda a, b, alpha=1: a - b * alpha,
+    "mul": lambda a, b: a & b if a.dtype == torch.bool else a * b,
+    "neg": lambda x: -x,
+    "where": where,
     "clamp": _clamp,
-    "clamp_min": _maximum,
-    "clamp_max": _minimum,
-    "hardtanh": lambda a, low=-1, high=1: _clamp(a, low, high),
-    "relu": lambda a: _maximum(a, 0),
-    "leaky_relu": lambda a, slope=0.01: a.apply("gt", 0).where(a, a * slope),
-    "sigmoid": lambda a: a.number(1) / (a.apply("neg").apply("exp") + 1),
-    "where": lambda condition, a, b: condition.where(a, b),
-    "masked_fill": lambda a, condition, value: condition.where(value, a),
-    "isnan": lambda a: a.apply("ne", a),
-    "logical_and": lambda a, b: a.logical("and", b),
-    "logical_or": lambda a, b: a.logical("or", b),
-    "logical_not": lambda a: a.apply("eq", 0),
-    "bitwise_and": _on_truths(lambda a, b: a.logical("and", b)),
-    "bitwise_or": _on_truths(lambda a, b: a.logical("or", b)),
-    "bitwise_not": _on_truths(lambda a: a.apply("eq", 0)),
-    "threshold_backward": lambda g, a, threshold: a.apply("le", threshold).where(0, g),
-    "leaky_relu_backward": lambda g, a, slope, is_result: a.apply("gt", 0).where(g, g * slope),
-    "sigmoid_backward": lambda g, y: g * (y.number(1) - y) * y,
-    "hardtanh_backward": lambda g, a, low, high: (
-        a.apply("le", low).logical("or", a.apply("ge", high)).where(0, g)
-    ),
+    "relu": lambda x: x.apply("maximum", 0),
+    "isnan": lambda x: x.ne(x),
 }
-
-
-@lru_cache(maxsize=256)
-def lower(text: str, dtype: torch.dtype) -> Steps | str:
-    """The program as primitive steps, or the reason why the kernels cannot take it."""
-    steps: list[tuple[Any, ...]] = []
-    values: list[_Value] = []
-    zero = _Value(steps, "literal", 0.0)
-
-    def resolve(argument: Any) -> Any:
-        match argument:
-            case {"node": index}:
-                return values[index]
-            case {"constant": index}:
-                return _Value(steps, "constant", index)
-            case {"dtype": name}:
-                return getattr(torch, name)
-        return argument
-
-    try:
-        for name, arguments, keywords in nodes(text):
-            args, name = [resolve(argument) for argument in arguments], name.partition(".")[0]
-            if name == "operand":
-                values.append(_Value(steps, "operand", args[0]))
-            elif name in ("scalar", "cast") and args[1] == torch.bool:
-                is_truth = getattr(args[0], "is_truth", False)
-                values.append(args[0] if is_truth else zero.number(args[0]).truth())
-            elif name == "scalar" or (name == "cast" and (args[1] == dtype or args[0].is_truth)):
-                values.append(zero.number(args[0]))
-            elif name in _RULES:
-                first = args[0] if isinstance(args[0], _Value) else zero.number(args[0])
-                values.append(_RULES[name](first, *args[1:], **{k: resolve(v) for k, v in keywords.items()}))
-            else:
-                raise NotImplementedError(name)
-    except NotImplementedError as error:
-        return f"the kernels have no {error}"
-    return tuple(steps[: zero.number(values[-1]).index + 1])
-
-
-def identity(reduce: str) -> float:
-    return {"sum": 0.0, "max": -math.inf, "min": math.inf}[reduce]
+_ON_TRUTHS = {"add", "mul", "where", "eq", "ne", *(name for name in _RULES if name.endswith(_BITWISE))}
+_FLOAT_RULES: dict[str, Callable[..., Expr]] = {
+    **{
+        name: _applies(name) for name in ("div", "sqrt", "floor", "ceil", "round", "trunc", "copysign", "pow")
+    },
+    **{name: _applies(name) for name in ("exp", "exp2", "expm1", "sigmoid", "tanh", "cosh", "sinh", "erf")},
+    **{name: _applies(name) for name in ("log", "log2", "log10", "log1p", "sin", "cos", "tan")},
+    "reciprocal": lambda x: x.like(1) / x,
+    "rsqrt": lambda x: x.like(1) / x.apply("sqrt"),
+    # torch has no decomposition of these two.
+    **dict.fromkeys(
+        ("softshrink_backward", "hardshrink_backward"),
+        lambda grad, x, edge: where(abs(x).apply("le", edge), 0, grad),
+    ),
+    "isinf": lambda x: abs(x).eq(math.inf),
+}

@@ -1,121 +1,52 @@
-"""The `torch.library` operators: each runs a program on a kernel if it can, or else in tiles."""
+"""The `torch.library` operator that runs a program, for tracers, dispatch modes and the profiler to see."""
 
-import importlib
-import importlib.util
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from linearbench.kernels import tiles
-from linearbench.kernels.lowering import lower
-from linearbench.kernels.program import WEIGHT, Program, X, Y
-from linearbench.kernels.tracing import NAMED_OPS, trace
+from linearbench.kernels import dispatch, torch_private
+from linearbench.kernels.program import Program, from_text
 
-# `op` is a program's text, or the name of a built-in op.
-_library = torch.library.Library("linearbench", "DEF")
-_library.define(
-    "reduce(Tensor x, Tensor weight, Tensor? bias, str op, float[] constants, str reduce, bool track)"
-    " -> (Tensor, Tensor)"
-)
-_library.define(
-    "gradient(Tensor x, Tensor weight, Tensor grad, str op, float[] constants, str axes) -> Tensor"
-)
+LIBRARY = torch.library.Library("linearbench", "DEF")
+LIBRARY.define("run(Tensor[] inputs, str program, float[] numbers) -> Tensor[]")
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def why_tiled(program: Program, x: Tensor) -> str | None:
-    """Why no kernel can run this program on this input; None if one can."""
-    if x.dtype not in (torch.float32, torch.float64):
-        return f"the kernels do not take {x.dtype}"
-    if _backend("cpu" if x.is_cpu else x.device.type) is None:
-        return f"there are no kernels for {x.device.type} here"
-    steps = lower(program.text, x.dtype)
-    return steps if isinstance(steps, str) else None
+def run(program: Program, inputs: Sequence[Tensor], numbers: Sequence[float] = ()) -> list[Tensor]:
+    """Without autograd. The dispatcher would double a small call's time, so it is used only if needed."""
+    if not torch_private.is_watched() and all(map(is_in_memory, inputs)):
+        return dispatch.run(program, inputs, numbers)
+    return torch.ops.linearbench.run.default(list(inputs), program.text, list(map(float, numbers)))
 
 
-def _reduce(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    op: str,
-    constants: Sequence[float],
-    reduce: str,
-    track: bool,
-) -> tuple[Tensor, Tensor]:
-    """The output and, if `track`, the winning k of each of its elements."""
-    _check(x, weight, bias, weight.shape[:1])
-    program = trace(op, 0, x.dtype).program if op in NAMED_OPS else Program(op, tuple(constants))
-    if x.numel() and weight.numel() and not why_tiled(program, x):
-        y, winners = _empty_results(x, weight, bias, op, constants, reduce, track)
-        _run(program, (x, weight), bias, Y, reduce, y, winners if track else None)
-        return y, winners
-    winners = x.new_empty(0, dtype=torch.int32)
-    if reduce == "sum":
-        y = tiles.summed(program, (x, weight), (X, WEIGHT), Y)
-    else:
-        y, found = tiles.extreme(program, x, weight, reduce)
-        winners = found if track else winners
-    return (y if bias is None else y.add_(bias)), winners
+def is_in_memory(tensor: Tensor) -> bool:
+    """Whether its values are simply those at its address."""
+    return (
+        type(tensor) in _PLAIN
+        and torch_private.has_storage(tensor)
+        and tensor.data_ptr() != 0
+        and not tensor.is_neg()
+    )
 
 
-def _gradient(
-    x: Tensor, weight: Tensor, grad: Tensor, op: str, constants: Sequence[float], axes: str
-) -> Tensor:
-    _check(x, weight, grad, (x.shape[0], weight.shape[0]))
-    program = Program(op, tuple(constants))
-    if not (x.numel() and weight.numel()) or why_tiled(program, x):
-        return tiles.summed(program, (x, weight, grad), (X, WEIGHT, Y), axes)
-    out = _empty_gradient(x, weight, grad, op, constants, axes)
-    _run(program, (x, weight, grad), None, axes, "sum", out, None)
-    return out
+def _run(inputs: Sequence[Tensor], program: str, numbers: Sequence[float]) -> list[Tensor]:
+    if len(devices := {str(tensor.device) for tensor in inputs}) > 1:
+        raise RuntimeError(f"expected tensors on one device, got {' and '.join(sorted(devices))}")
+    if any(tensor.numel() and not tensor.data_ptr() for tensor in inputs):
+        raise RuntimeError("expected tensors with data, but the storage of one has been freed")
+    return dispatch.run(from_text(program), inputs, numbers)
 
 
-def _check(x: Tensor, weight: Tensor, third: Tensor | None, shape: tuple[int, ...]) -> None:
-    """A traced graph calls the operators with no layer in front, and the kernels trust their sizes."""
-    if x.dim() != 2 or (third is not None and third.shape != shape):
-        found = ", ".join(str(tuple(t.shape)) for t in (x, weight, third) if t is not None)
-        raise RuntimeError(f"expected 2-D input and a bias or gradient of shape {tuple(shape)}, got {found}")
-    if x.shape[1] != weight.shape[1] or any(t is not None and t.dtype != x.dtype for t in (weight, third)):
-        raise RuntimeError("expected operands of one width and dtype")
+def _fake(inputs: Sequence[Tensor], program: str, numbers: Sequence[float]) -> list[Tensor]:
+    return dispatch.empty_outputs(from_text(program), inputs)
 
 
-def _run(program: Program, operands: Sequence[Tensor], bias: Tensor | None, *task: Any) -> None:
-    x = operands[0]
-    dense = [operand.contiguous() for operand in operands]
-    dense_bias = None if bias is None else bias.contiguous()
-    backend = _backend("cpu" if x.is_cpu else x.device.type)
-    backend.run(lower(program.text, x.dtype), program.constants, dense, dense_bias, *task)
+def _no_backward(ctx: Any, *grads: Any) -> None:
+    raise RuntimeError("this broadcast_reduce was exported for inference only, without its derivatives")
 
 
-@cache
-def _backend(device: str) -> Any:
-    """Imported on first use: LLVM and Triton are slow to load."""
-    if device == "cpu" or (device == "cuda" and importlib.util.find_spec("triton")):
-        return importlib.import_module("linearbench.kernels." + ("cpu.launch" if device == "cpu" else device))
-    return None
-
-
-def _empty_results(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    op: str,
-    constants: Sequence[float],
-    reduce: str,
-    track: bool,
-) -> tuple[Tensor, Tensor]:
-    shape = x.shape[0], weight.shape[0]
-    return x.new_empty(shape), x.new_empty(shape if track else (0,), dtype=torch.int32)
-
-
-def _empty_gradient(
-    x: Tensor, weight: Tensor, grad: Tensor, op: str, constants: Sequence[float], axes: str
-) -> Tensor:
-    return x.new_empty((x if axes == X else weight).shape)
-
-
-for _name, _real, _fake in (("reduce", _reduce, _empty_results), ("gradient", _gradient, _empty_gradient)):
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"linearbench::{_name}", _fake, lib=_library)
+LIBRARY.impl("run", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("linearbench::run", _fake, lib=LIBRARY)
+torch.library.register_autograd("linearbench::run", _no_backward, lib=LIBRARY)

@@ -1,61 +1,132 @@
-"""An elementwise function as a list of ATen calls, in a form that can be hashed and stored."""
+"""Expressions with reductions in them, cut into steps that a back end can run at any size."""
 
 import json
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-# The operands are 2-D, and each has two of the axes b (batch), o (output) and k (input feature).
-X, WEIGHT, Y = "bk", "ok", "bo"
+from linearbench.kernels.expression import Axes, Axis, Expr, node, operand, rewritten, walk
+from linearbench.kernels.problem import Reduction, Result
 
 
-class Program(NamedTuple):
-    """`text` is JSON: a list of [name, arguments, keywords], of which the last is the result.
+class Output(NamedTuple):
+    value: Expr
+    axes: Axes
+    stored_as: int | None = None
+    with_winners: bool = False
 
-    An argument is a literal, {"node": i}, {"constant": i} or {"dtype": name}. Constants are kept
-    out of the text so that a changing value needs no new kernel.
-    """
 
-    text: str
-    constants: tuple[float, ...]
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Its tensors are the inputs, and then those that each step's results add."""
+
+    inputs: tuple[Axes, ...]
+    steps: tuple[tuple[Result, ...], ...]
+    outputs: tuple[int, ...]  # positions among the tensors
+    constants: tuple[float, ...]  # the values of the numbers that follow the caller's
+
+    @cached_property
+    def text(self) -> str:
+        """As JSON, which is how an exported graph stores it."""
+        nodes = walk(expr for step in self.steps for result in step for expr in result.expressions)
+        positions = {expr: position for position, expr in enumerate(nodes)}
+
+        def encoded(item: Expr | Result) -> Any:
+            return positions[item] if isinstance(item, Expr) else vars(item)
+
+        rows = [[n.op, str(n.dtype).removeprefix("torch."), n.args, n.detail, sorted(n.axes)] for n in nodes]
+        return json.dumps([rows, self.inputs, self.steps, self.outputs, self.constants], default=encoded)
 
 
 @lru_cache(maxsize=256)
-def nodes(text: str) -> list[tuple[str, list[Any], dict[str, Any]]]:
-    return json.loads(text)
+def from_text(text: str) -> Program:
+    rows, inputs, steps, outputs, constants = json.loads(text)
+    nodes: list[Expr] = []
+    for op, dtype, args, detail, axes in rows:
+        nodes.append(node(op, getattr(torch, dtype), tuple(nodes[i] for i in args), detail, map(Axis, axes)))
+
+    def decoded(axes: list[int], over: int | None, reduction: str, terms: list[Any], **rest: Any) -> Result:
+        axis = None if over is None else Axis(over)
+        numbered = Result(tuple(map(Axis, axes)), **rest, terms=tuple(terms), over=axis)
+        return replace(numbered, reduction=Reduction(reduction)).mapped(nodes.__getitem__)  # type: ignore[arg-type]
+
+    return Program(
+        tuple(tuple(map(Axis, axes)) for axes in inputs),
+        tuple(tuple(decoded(**result) for result in step) for step in steps),
+        tuple(outputs),
+        tuple(constants),
+    )
 
 
-def reads(program: Program, position: int) -> bool:
-    return any(name == "operand" and arguments == [position] for name, arguments, _ in nodes(program.text))
+def program_of(inputs: Sequence[Axes], outputs: Sequence[Output], constants: Sequence[float]) -> Program:
+    """An output is one result if it can be. Otherwise its innermost reductions are stored first."""
+    pending, places = dict(enumerate(outputs)), dict[int, range]()
+    steps, count = [], len(inputs)
+    while pending:
+        step: list[Result] = []
+        stored: dict[Expr, Expr] = {}
+        for index, output in list(pending.items()):
+            reductions = _reductions(output.value)
+            innermost = [own for own in reductions if _reductions(own) == [own]]
+            kinds = {(own.detail, own.axes) for own in reductions}
+            if innermost == reductions and len(kinds) <= 1 and all(k[1] == set(output.axes) for k in kinds):
+                step.append(_result(pending.pop(index)))
+                places[index] = range(count, count + 1 + output.with_winners)
+                count = places[index].stop
+                continue
+            for own in innermost:
+                if own not in stored:
+                    step.append(_result(Output(own, tuple(sorted(own.axes)))))
+                    stored[own], count = operand(count, own.dtype, own.axes), count + 1
+        steps.append(tuple(step))
+        for index, output in pending.items():
+            pending[index] = output._replace(value=_substituted(output.value, stored))
+    order = tuple(position for index in sorted(places) for position in places[index])
+    return Program(tuple(inputs), tuple(steps), order, tuple(constants))
 
 
-def evaluate(program: Program, operands: Sequence[Tensor]) -> Tensor:
-    """Run the program in plain torch, on operands that broadcast against each other."""
-    values: list[Tensor] = []
+def _reductions(root: Expr) -> list[Expr]:
+    return [expr for expr in walk([root]) if expr.op == "reduce"]
 
-    def resolve(argument: Any) -> Any:
-        match argument:
-            case {"node": index}:
-                return values[index]
-            case {"constant": index}:
-                return program.constants[index]
-            case {"dtype": name}:
-                return getattr(torch, name)
-        return argument
 
-    for name, arguments, keywords in nodes(program.text):
-        args = [resolve(argument) for argument in arguments]
-        if name == "operand":
-            values.append(operands[args[0]])
-        elif name == "scalar":
-            values.append(torch.full((), args[0], dtype=args[1], device=operands[0].device))
-        elif name == "cast":
-            values.append(args[0].to(args[1]))
-        else:
-            packet, overload = name.split(".")
-            function = getattr(getattr(torch.ops.aten, packet), overload)
-            values.append(function(*args, **{key: resolve(value) for key, value in keywords.items()}))
-    return values[-1]
+def _substituted(root: Expr, replacements: dict[Expr, Expr]) -> Expr:
+    return rewritten(root, lambda expr: replacements.get(expr, expr))
+
+
+def _result(output: Output) -> Result:
+    reductions = _reductions(output.value)
+    if not reductions:
+        return Result(output.axes, output.value, stored_as=output.stored_as)
+    how = reductions[0].detail
+    terms: dict[Expr, int] = {}
+    totals = {}
+    for own in reductions:
+        factor, term = _factored(own.args[0]) if how.reduction == Reduction.SUM else (1, own.args[0])
+        total = node("total", term.dtype, detail=terms.setdefault(term, len(terms)), axes=own.axes)
+        totals[own] = total * factor
+    return Result(
+        output.axes,
+        _substituted(output.value, totals),
+        tuple(terms),
+        how.over,
+        how.reduction,
+        output.stored_as,
+        output.with_winners,
+        how.only_at,
+    )
+
+
+def _factored(term: Expr) -> tuple[float, Expr]:
+    """The signs and doublings of a product, which can wait until after the sum, and the rest of it."""
+    if term.is_literal(2) or term.is_literal(-1):
+        return term.detail, term.like(1)
+    if term.op == "neg":
+        factor, rest = _factored(term.args[0])
+        return -factor, rest
+    if term.op == "mul" and term.args[0] is not term.args[1]:
+        (first, left), (second, right) = map(_factored, term.args)
+        return first * second, left * right
+    return 1, term

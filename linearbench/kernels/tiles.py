@@ -1,66 +1,168 @@
-"""Any program on any device, in plain torch, one bounded tile at a time."""
+"""Any problem on any device, in plain torch, one bounded tile at a time."""
 
 import itertools
+import json
 from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from linearbench.kernels.program import WEIGHT, Program, X, Y, evaluate, nodes
+from linearbench.kernels.expression import Axis, Expr, walk
+from linearbench.kernels.problem import Array, Launch, Problem, Reduction, Result
 
-_AXES = "bok"
+_BYTES = 8 << 20  # for all of an expression's values in one tile
 
-
-def summed(program: Program, operands: Sequence[Tensor], axes: Sequence[str], out_axes: str) -> Tensor:
-    """The program's values, summed over the axis that `out_axes` lacks."""
-    sizes = _sizes(operands, axes)
-    dim = next(dim for dim, axis in enumerate(_AXES) if axis not in out_axes)
-    # Made from every operand, so that it is batched if any of them is.
-    zero = torch.stack([operand.new_zeros(()) for operand in operands]).sum()
-    out = zero.new_zeros([sizes[axis] for axis in out_axes])
-    for tile, values in _tiles(program, operands, axes):
-        _part(out, out_axes, tile).add_(values.sum(dim))
-    return out
+Tile = dict[Axis, range]
 
 
-def extreme(program: Program, x: Tensor, weight: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
-    """The largest or smallest value over k, and where it is."""
-    out = x.new_empty(len(x), len(weight))
-    winners = torch.empty_like(out, dtype=torch.int32)
-    for tile, values in _tiles(program, (x, weight), (X, WEIGHT)):
-        best, where = values.max(2) if reduce == "max" else values.min(2)
-        _part(out, Y, tile).copy_(best)
-        _part(winners, Y, tile).copy_(where)
-    return out, winners
+def prepare(problem: Problem) -> Launch:
+    return partial(_run, problem)
 
 
-def tile_elements(program: Program, like: Tensor) -> int:
-    """Each call in the program holds one tile; together they stay under 8 MB."""
-    return max(1, (8 << 20) // (like.element_size() * (len(nodes(program.text)) + 2)))
+def finish(
+    problem: Problem,
+    result: Result,
+    operands: Sequence[Tensor],
+    totals: Sequence[Tensor],
+    output: Tensor,
+    numbers: Sequence[float],
+) -> None:
+    """Fill a small output from totals that are laid out as it is."""
+    views = [_on_all_axes(t, array, problem) for t, array in zip(operands, problem.operands, strict=True)]
+    target, *totals = (_on_all_axes(t, problem.outputs(result)[0], problem) for t in (output, *totals))
+    target.copy_(_evaluated([result.finish], views, numbers, totals)[0])
 
 
-def _tiles(
-    program: Program, operands: Sequence[Tensor], axes: Sequence[str]
-) -> Iterator[tuple[dict[str, range], Tensor]]:
-    sizes = _sizes(operands, axes)
-    room = max(1, tile_elements(program, operands[0]) // max(1, sizes["k"]))
-    outputs = max(1, min(sizes["o"], max(room // max(1, sizes["b"]), int(room**0.5))))
-    steps = {"b": room // outputs, "o": outputs, "k": max(1, sizes["k"])}
-    ranges = [[range(sizes[a])[i : i + steps[a]] for i in range(0, sizes[a], steps[a])] for a in _AXES]
-    for spans in itertools.product(*ranges):
-        tile = dict(zip(_AXES, spans, strict=True))
-        parts = [
-            _part(operand, own, tile).unsqueeze(next(d for d, a in enumerate(_AXES) if a not in own))
-            for operand, own in zip(operands, axes, strict=True)
+def _run(
+    problem: Problem, operands: Sequence[Tensor], outputs: Sequence[Tensor], numbers: Sequence[float]
+) -> None:
+    views = [_on_all_axes(t, array, problem) for t, array in zip(operands, problem.operands, strict=True)]
+    remaining = iter(outputs)
+    for result in problem.results:
+        targets = [_on_all_axes(next(remaining), array, problem) for array in problem.outputs(result)]
+        steps = _tile_sizes(problem, result)
+        for tile in _tiles(problem, (Axis.BATCH, *result.axes), steps):
+            totals, winners = [], []
+            if result.over is not None:
+                pieces = (tile | piece for piece in _tiles(problem, [result.over], steps))
+                reducer = _summed if result.reduction == Reduction.SUM else _best
+                totals, winners = reducer(result, pieces, views, numbers)
+            (value,) = _evaluated([result.finish], [_part(view, tile) for view in views], numbers, totals)
+            for target, part in zip(targets, (value, *winners), strict=False):
+                _part(target, tile).copy_(part)
+
+
+def _summed(
+    result: Result, pieces: Iterator[Tile], views: Sequence[Tensor], numbers: Sequence[float]
+) -> tuple[list[Tensor], list[Tensor]]:
+    totals: list[Tensor] = []
+    for piece in pieces:
+        parts, shape = [_part(view, piece) for view in views], _shape(piece)
+        kept = [1 if axis == result.over else size for axis, size in enumerate(shape)]
+        totals = totals or [views[0].new_zeros(kept, dtype=term.dtype) for term in result.terms]
+        if result.only_at is None:
+            for total, value in zip(totals, _evaluated(result.terms, parts, numbers), strict=True):
+                total += value.expand(shape).sum(result.over, keepdim=True)
+            continue
+        winners = parts[result.only_at].long().expand(*shape[:-1], 1)
+        used = {
+            expr.detail for expr in walk(result.terms) if expr.op == "operand" and Axis.FEATURE in expr.axes
+        }
+        picked = [
+            part.expand(shape).gather(-1, winners) if i in used else part for i, part in enumerate(parts)
         ]
-        yield tile, evaluate(program, parts).expand([len(span) for span in spans])
+        for total, value in zip(totals, _evaluated(result.terms, picked, numbers), strict=True):
+            if result.over == Axis.FEATURE:
+                total += value
+            else:
+                spread = (t.expand(winners.shape).transpose(result.over, -1) for t in (winners, value))
+                total.scatter_add_(-1, *spread)
+    return totals, []
 
 
-def _part(matrix: Tensor, axes: str, tile: dict[str, range]) -> Tensor:
-    rows, columns = tile[axes[0]], tile[axes[1]]
-    return matrix.narrow(0, rows.start, len(rows)).narrow(1, columns.start, len(columns))
+def _best(
+    result: Result, pieces: Iterator[Tile], views: Sequence[Tensor], numbers: Sequence[float]
+) -> tuple[list[Tensor], list[Tensor]]:
+    (whole,) = pieces
+    values = _evaluated(result.terms, [_part(view, whole) for view in views], numbers)
+    pick = torch.max if result.reduction == Reduction.MAX else torch.min
+    found = [pick(value.expand(_shape(whole)), result.over, keepdim=True) for value in values]  # type: ignore[call-overload]
+    return [own.values for own in found], [found[0].indices]
 
 
-def _sizes(operands: Sequence[Tensor], axes: Sequence[str]) -> dict[str, int]:
-    pairs = zip(operands, axes, strict=True)
-    return {axis: size for operand, own in pairs for axis, size in zip(own, operand.shape, strict=True)}
+def _evaluated(
+    roots: Sequence[Expr], operands: Sequence[Tensor], numbers: Sequence[float], totals: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    values: dict[Expr, Tensor] = {}
+    for expr in walk(roots):
+        args = [values[arg] for arg in expr.args]
+        if expr.op in ("operand", "total"):
+            value = (operands if expr.op == "operand" else totals)[expr.detail]
+        elif expr.op in ("number", "literal"):
+            number = numbers[expr.detail] if expr.op == "number" else expr.detail
+            value = torch.tensor([number], dtype=torch.int64 if isinstance(number, int) else torch.float64)
+        elif expr.op == "aten":
+            value = _opaque_call(expr.detail, args)
+        else:
+            value = args[0] if expr.op == "cast" else getattr(torch, expr.op)(*args)
+        values[expr] = value.to(expr.dtype).to(operands[0].device)
+    return [values[root] for root in roots]
+
+
+def _opaque_call(text: str, values: Sequence[Tensor]) -> Tensor:
+    def decoded(item: dict[str, Any]) -> Any:
+        if "argument" not in item:
+            return item
+        value = values[item["argument"]]
+        return value.reshape(()) if item["scalar"] and value.numel() == 1 else value
+
+    name, args, kwargs = json.loads(text, object_hook=decoded)
+    namespace, packet, overload = name.split(".")
+    return torch.atleast_1d(
+        getattr(getattr(getattr(torch.ops, namespace), packet), overload)(*args, **kwargs)
+    )
+
+
+def _tile_sizes(problem: Problem, result: Result) -> dict[Axis, int]:
+    """Halve the longest side until a tile fits."""
+    steps = {axis: problem.sizes[axis] for axis in Axis if axis in (Axis.BATCH, *result.axes, result.over)}
+    nodes = walk(result.expressions)
+    room = _BYTES // sum((8, *(expr.dtype.itemsize for expr in nodes)))
+    whole = (
+        Axis.FEATURE if result.only_at is not None else result.over if result.reduction.has_winner else None
+    )
+    free = [axis for axis in steps if axis != whole]
+
+    def elements() -> int:
+        if result.only_at is None:
+            return torch.Size(steps.values()).numel()
+        kept = torch.Size(steps[axis] for axis in (Axis.BATCH, *result.axes)).numel()
+        return max(kept, torch.Size(steps[axis] for axis in free).numel())
+
+    while elements() > room and steps[longest := max(free, key=steps.__getitem__)] > 1:
+        steps[longest] = -(-steps[longest] // 2)
+    return steps
+
+
+def _tiles(problem: Problem, axes: Sequence[Axis], steps: dict[Axis, int]) -> Iterator[Tile]:
+    wholes = {axis: range(problem.sizes[axis]) for axis in axes}
+    spans = [[whole[i : i + steps[axis]] for i in whole[:: steps[axis]]] for axis, whole in wholes.items()]
+    return (dict(zip(axes, chosen, strict=True)) for chosen in itertools.product(*spans))
+
+
+def _shape(tile: Tile) -> list[int]:
+    return [len(tile[axis]) if axis in tile else 1 for axis in Axis]
+
+
+def _on_all_axes(tensor: Tensor, array: Array, problem: Problem) -> Tensor:
+    shape = [size if stride else 1 for size, stride in zip(problem.sizes, array.strides, strict=True)]
+    return tensor.detach().as_strided(shape, array.strides)
+
+
+def _part(view: Tensor, tile: Tile) -> Tensor:
+    for axis, span in tile.items():
+        if view.shape[axis] > len(span):
+            view = view.narrow(axis, span.start, len(span))
+    return view

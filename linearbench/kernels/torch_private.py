@@ -6,16 +6,37 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import nn
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as outside_torch_func
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode  # the documented home of dispatch modes
+from torch.utils._python_dispatch import _disable_current_modes as outside_dispatch_modes
 
-__all__ = [
-    "TorchDispatchMode",
-    "changes_arguments",
-    "compiler_settings",
-    "forward_hooks",
-    "is_compiler_loaded",
-]
+__all__ = ["TorchDispatchMode", "outside_dispatch_modes", "outside_torch_func"]
+
+may_hook_saved = torch._C._autograd._saved_tensors_hooks_is_enabled  # torch.func forbids it
+has_storage = torch._C._has_storage
+_has_transforms = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_is_profiling = torch.autograd._profiler_enabled
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode autograd is at work."""
+    return _has_transforms() or forward_ad._current_level >= 0
+
+
+def is_watched() -> bool:
+    """Whether a tracer, a dispatch mode or the profiler expects to see each operator."""
+    return bool(_dispatch_modes()) or _is_jit_tracing() or _is_profiling()
+
+
+def decompositions(also: list[Any]) -> dict[Any, Any]:
+    """How torch writes its other operators in core ATen, and how it writes `also` in simpler ones."""
+    return {**core_aten_decompositions(), **get_decompositions(also)}
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

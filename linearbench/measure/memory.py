@@ -143,7 +143,7 @@ def _backend(names: set[str], on_gpu: bool, dtype: torch.dtype) -> str:
     if operators & {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"}:
         is_mkl = torch.backends.mkl.is_available() and dtype.itemsize >= 4
         found.append("cuBLAS" if on_gpu else "MKL" if is_mkl else "torch's matmul")
-    if operators & {"linearbench::reduce", "linearbench::gradient"}:
+    if operators & {"linearbench::reduce", "linearbench::run"}:
         found.append("fused kernel")
     if any(name.startswith(("Torch-Compiled Region", "CompiledFunction")) for name in names):
         found.append("torch.compile")

@@ -3,35 +3,26 @@
 import ctypes
 import mmap
 import os
-import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
+from dataclasses import replace
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from llvmlite import ir
 from torch import Tensor
 
-from linearbench.kernels import FIRST_PROCESS
-from linearbench.kernels.cpu.kernel import (
-    COUNTER_STRIDE,
-    Arguments,
-    Kernel,
-    build_reduce,
-    build_thin_sum,
-    build_transpose,
-)
-from linearbench.kernels.cpu.vectors import machine_code
-from linearbench.kernels.lowering import Steps
-from linearbench.kernels.program import WEIGHT, X, Y
+from linearbench.kernels import FIRST_PROCESS, tiles
+from linearbench.kernels.cpu import frame, host, instructions
+from linearbench.kernels.cpu.kernel import build
+from linearbench.kernels.cpu.planning import Schedule, schedule
+from linearbench.kernels.cpu.schedule import Kernel
+from linearbench.kernels.cpu.vectors import ELEMENTS
+from linearbench.kernels.expression import FLOATS, Axis, node, walk
+from linearbench.kernels.functions import expanded
+from linearbench.kernels.problem import Launch, Problem, Reduction, Result
 
-_PANEL_DEPTH = 1024  # 256 KB of packed b with AVX-512: a part of any recent L2 cache
-_SCRATCH_BYTES = 8 << 20  # for all threads together
-_WORK_PER_THREAD = 1 << 16  # elements; with fewer, waking a thread costs more than it saves
-_THIN = 16  # rows or columns
-_SHALLOW = 64  # depth
 _OWN_MAPPING_BYTES = 32 << 20  # from here on, malloc maps fresh pages for each block
 
 
@@ -40,103 +31,152 @@ class _Code(NamedTuple):
     engine: Any  # owns the machine code
 
 
-def run(
-    steps: Steps,
-    constants: Sequence[float],
-    operands: Sequence[Tensor],
-    bias: Tensor | None,
-    axes: str,
-    reduce: str,
-    out: Tensor,
-    winners: Tensor | None,
-) -> None:
-    """Fill `out`, which lies on `axes`, from contiguous (x, weight) or (x, weight, grad_y)."""
-    if axes == Y:
-        roles, (a, b), c = "ab", operands, out
-    elif axes == X:
-        roles, (c, b, a) = "cba", operands
-    else:
-        assert axes == WEIGHT
-        roles, (b, c, a) = "bca", operands
-        a = _transposed(a)
-    problem = steps, roles, out.itemsize, reduce, winners is not None, axes == Y
-    code, threads, scratch_size, sizes = _plan(problem, *out.shape, a.shape[1], torch.get_num_threads())
-    scratch = out.new_empty(scratch_size) if scratch_size else None
-    if out.nbytes >= _OWN_MAPPING_BYTES:
-        _use_huge_pages(out)
-    pointers = [0 if t is None else t.data_ptr() for t in (a, b, c, bias, out, winners, scratch)]
-    _launch(code, threads, (*pointers, *sizes), constants)
+def lacks(dtype: torch.dtype) -> bool:
+    return dtype not in ELEMENTS or (dtype == torch.float16 and not host.processor().converts_float16)
 
 
-@lru_cache(maxsize=1024)
-def _plan(
-    problem: tuple[Any, ...], rows: int, columns: int, depth: int, threads: int
-) -> tuple[_Code, int, int, tuple[int, ...]]:
-    """The code, its threads, its scratch elements and the sizes that end its `Arguments`."""
-    kernel = Kernel(*problem)
-    threads = max(1, min(threads, (rows + 4) * columns * depth // _WORK_PER_THREAD))
-    if kernel.transposed_b and kernel.reduce == "sum" and min(rows, columns) <= _THIN:
-        sizes = rows, columns, depth, 16, _round_up(-(-columns // (4 * threads)), 16), depth
-        return _compiled(build_thin_sum, kernel), threads, 0, sizes
-    width = kernel.panel_width
-    if depth <= _SHALLOW and rows >= 4 * 48 * threads:
-        # Writing the output is most of the work, so each task keeps to its own pages.
-        task_rows, task_columns = 48, columns
-    else:
-        # Rows are split only if panels are too few to share out evenly: each split packs b again.
-        splits = 1 if threads == 1 else max(1, min(-(-6 * threads * width // columns), rows // 96))
-        task_rows, task_columns = _round_up(-(-rows // splits), 12), width
-    deepest = min(_PANEL_DEPTH if rows > 16 else 128, _SCRATCH_BYTES // (threads * width * kernel.itemsize))
-    block_depth = _round_up(-(-depth // -(-depth // deepest)), 16)
-    sizes = rows, columns, depth, task_rows, task_columns, block_depth
-    return _compiled(build_reduce, kernel), threads, threads * block_depth * width, sizes
+def prepare(problem: Problem, numbers: int) -> list[tuple[Problem, Launch]]:
+    """One kernel for all the results, if they share enough work. Otherwise one for each."""
+    threads, processor = torch.get_num_threads(), host.processor()
+
+    def planned(results: tuple[Result, ...]) -> tuple[Problem, Schedule | None]:
+        part = replace(problem, results=results)
+        return part, schedule(
+            replace(part, results=_expanded(results, processor.has_avx512)), processor, threads
+        )
+
+    plans = [planned((result,)) for result in problem.results]
+    if len(plans) > 1 and all(result.reduction == Reduction.SUM for result in problem.results):
+        _, joint = planned(problem.results)
+        if joint and joint.cycles < 0.8 * sum(own.cycles for _, own in plans if own):
+            plans = [(problem, joint)]
+    return [(part, _Launch(part, own, numbers)) for part, own in plans if own]
 
 
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
-
-
-def _transposed(matrix: Tensor) -> Tensor:
-    rows, columns = matrix.shape
-    if rows == 1:
-        return matrix.view(columns, 1)
-    out = matrix.new_empty(columns, rows)
-    arguments = Arguments(*[0] * len(Arguments._fields))._replace(
-        a=matrix.data_ptr(), out=out.data_ptr(), rows=rows, columns=columns, task_rows=rows, task_columns=32
+@lru_cache(maxsize=256)
+def _expanded(results: tuple[Result, ...], has_avx512: bool) -> tuple[Result, ...]:
+    nodes = walk(expr for result in results for expr in result.expressions)
+    one_width = (
+        len(
+            {expr.dtype for expr in nodes if expr.dtype in FLOATS and expr.args and expr.op != "cast"}
+            | {results[0].terms[0].dtype}
+        )
+        == 1
     )
-    threads = max(1, min(torch.get_num_threads(), 2 * rows * columns // _WORK_PER_THREAD))
-    _launch(_compiled(build_transpose, matrix.itemsize), threads, arguments[3:], ())
-    return out
+    known = instructions.AVX512 if has_avx512 and one_width else instructions.PORTABLE
+    return tuple(result.mapped(partial(expanded, instructions=known)) for result in results)
+
+
+class _Launch:
+    def __init__(self, problem: Problem, plan: Schedule, numbers: int):
+        self._problem, self._threads, self._buffer_bytes = (
+            problem,
+            plan.blocking.threads,
+            plan.blocking.thread_bytes,
+        )
+        kernel, self._depth = plan.kernel, plan.kernel.roles.depth
+        self._pieces = -(-problem.sizes[self._depth] // plan.blocking.task_depth)
+        if self._pieces > 1:
+            results = tuple(own for result in kernel.results for own in self._unfinished(result))
+            outputs = [
+                (own, source)
+                for source, result in enumerate(kernel.results)
+                for own in self._unfinished(result)
+            ]
+            storages = kernel.arrays[len(problem.operands) :]
+            arrays = [
+                storages[source]._replace(dtype=problem.outputs(own)[0].dtype) for own, source in outputs
+            ]
+            kernel = replace(
+                kernel, results=results, arrays=(*kernel.arrays[: len(problem.operands)], *arrays)
+            )
+        arrays = [
+            *problem.operands,
+            *(array for result in kernel.results for array in problem.outputs(result)),
+        ]
+        self._packing, self._fixed = frame.layout(plan.blocking, problem.sizes, arrays, numbers)
+        self._frame_type = ctypes.c_int64 * (self._packing.size // 8)
+        self._code = _compiled(kernel, numbers)
+        self._has_large_output = any(
+            a.strides[Axis.BATCH] * problem.sizes[Axis.BATCH] * a.dtype.itemsize >= _OWN_MAPPING_BYTES
+            for a in arrays[len(problem.operands) :]
+        )
+
+    def __call__(
+        self, operands: Sequence[Tensor], outputs: Sequence[Tensor], numbers: Sequence[float]
+    ) -> None:
+        if self._has_large_output:
+            for output in outputs:
+                _use_huge_pages(output)
+        in_range = (self._run if self._pieces == 1 else self._run_in_pieces)(operands, outputs, numbers)
+        if not in_range:
+            tiles.prepare(self._problem)(operands, outputs, numbers)
+
+    def _run(self, operands: Sequence[Tensor], outputs: Sequence[Tensor], numbers: Sequence[float]) -> bool:
+        shared, threads = self._frame_type(), self._threads
+        buffers = (
+            operands[0].new_empty(threads * self._buffer_bytes, dtype=torch.uint8)
+            if self._buffer_bytes
+            else None
+        )
+        addresses = map(Tensor.data_ptr, (*operands, *outputs))
+        self._packing.pack_into(
+            shared, 0, self._fixed, 0 if buffers is None else buffers.data_ptr(), *addresses, *numbers
+        )
+        if threads == 1:
+            self._code.function(shared)
+        elif os.getpid() == FIRST_PROCESS and (parallel := _openmp()):
+            # Always torch's whole team: for a team of another size, OpenMP ends and remakes threads.
+            parallel(self._code.function, shared, torch.get_num_threads(), 0)
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(self._code.function, [shared] * threads))
+        return not shared[frame.OUT_OF_RANGE]
+
+    def _unfinished(self, result: Result) -> Iterator[Result]:
+        """Where the reduction is split, the kernel gives each term's bare totals."""
+        if result.over != self._depth:
+            yield result
+            return
+        for term in result.terms:
+            yield replace(
+                result,
+                terms=(term,),
+                finish=node("total", term.dtype, detail=0, axes=result.axes),
+                stored_as=None,
+            )
+
+    def _run_in_pieces(
+        self, operands: Sequence[Tensor], outputs: Sequence[Tensor], numbers: Sequence[float]
+    ) -> bool:
+        problem, targets, pieces = self._problem, [], {}
+        for result, output in zip(problem.results, outputs, strict=True):
+            if result.over == self._depth:
+                shape = (
+                    problem.sizes[Axis.BATCH],
+                    self._pieces,
+                    *(problem.sizes[axis] for axis in result.axes),
+                )
+                pieces[result] = output, [output.new_empty(shape, dtype=term.dtype) for term in result.terms]
+            targets += pieces[result][1] if result in pieces else [output]
+        in_range = self._run(operands, targets, numbers)
+        for result, (output, totals) in pieces.items():
+            tiles.finish(problem, result, operands, [total.sum(1) for total in totals], output, numbers)
+        return in_range
 
 
 def _use_huge_pages(tensor: Tensor) -> None:
     """Faulting a fresh 64 MB output in 4 KB at a time takes longer than computing it."""
-    if sys.platform == "linux":
-        start = _round_up(tensor.data_ptr(), mmap.PAGESIZE)
+    if sys.platform == "linux" and tensor.nbytes >= _OWN_MAPPING_BYTES:
+        start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
         length = ctypes.c_size_t(tensor.nbytes - mmap.PAGESIZE)
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
 
 
 @lru_cache(maxsize=256)
-def _compiled(build: Callable[[Any], ir.Module], kernel: Any) -> _Code:
-    address, engine = machine_code(build(kernel), "kernel")
+def _compiled(kernel: Kernel, numbers: int) -> _Code:
+    address, engine = host.machine_code(build(kernel, numbers), "kernel")
     return _Code(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), engine)
-
-
-def _launch(code: _Code, threads: int, arguments: Sequence[int], constants: Sequence[float]) -> None:
-    """`arguments` are those from `a` on."""
-    counters = (ctypes.c_int64 * (threads * COUNTER_STRIDE))()
-    head = 0, threads, ctypes.addressof(counters)
-    packed = struct.pack(f"{len(Arguments._fields)}q{len(constants)}d", *head, *arguments, *constants)
-    shared = (ctypes.c_int64 * (len(packed) // 8)).from_buffer_copy(packed)
-    if threads == 1:
-        code.function(shared)
-    elif os.getpid() == FIRST_PROCESS and (parallel := _openmp()):
-        # Always torch's whole team: for a team of another size, OpenMP ends and remakes threads.
-        parallel(code.function, shared, torch.get_num_threads(), 0)
-    else:
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(code.function, [shared] * threads))
 
 
 @cache

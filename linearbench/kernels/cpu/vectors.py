@@ -1,48 +1,25 @@
-"""Loops and SIMD vectors over llvmlite's IR builder, and machine code for this processor."""
+"""Loops, SIMD vectors and strided memory, over llvmlite's IR builder."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
-from llvmlite import binding, ir
-
-from linearbench.kernels.lowering import COMPARISONS, Steps
+import torch
+from llvmlite import ir
 
 Value = Any  # an llvmlite value
-INT, INT32 = ir.IntType(64), ir.IntType(32)
+INT, INT32, INT16, TRUTH = (ir.IntType(bits) for bits in (64, 32, 16, 1))
 POINTER = ir.PointerType()
-
-
-@cache
-def register_file() -> tuple[int, int]:
-    """The bytes in a vector register, and how many there are."""
-    features = binding.get_host_cpu_features()
-    if features.get("avx512f"):
-        return 64, 32
-    if features.get("avx"):
-        return 32, 16
-    return 16, 16 if features.get("sse2") else 32
-
-
-def machine_code(module: ir.Module, name: str) -> tuple[int, Any]:
-    """The address of a compiled function, and the engine that must outlive its calls."""
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), opt=3, jit=True
-    )
-    parsed = binding.parse_assembly(str(module))
-    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
-    parsed.verify()
-    tuning = binding.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
-    passes = binding.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(parsed, passes)
-    engine = binding.create_mcjit_compiler(parsed, machine)
-    engine.finalize_object()
-    return engine.get_function_address(name), engine
+# A bfloat16 is its bits: LLVM's own conversions flush subnormals on some processors.
+ELEMENTS = {
+    torch.float64: ir.DoubleType(),
+    torch.float32: ir.FloatType(),
+    torch.float16: ir.HalfType(),
+    torch.bfloat16: INT16,
+    torch.int64: INT,
+    torch.int32: INT32,
+    torch.bool: TRUTH,
+}
 
 
 class Index:
@@ -58,19 +35,19 @@ class Index:
         return Index(self.builder, emit(self.value, Index(self.builder, other).value))
 
     def __add__(self, other: "Index | int") -> "Index":
-        return self._binary(self.builder.add, other)
+        return self if other == 0 else self._binary(self.builder.add, other)
 
     def __sub__(self, other: "Index | int") -> "Index":
         return self._binary(self.builder.sub, other)
 
     def __mul__(self, other: "Index | int") -> "Index":
-        return self._binary(self.builder.mul, other)
+        return self if other == 1 else self._binary(self.builder.mul, other)
 
     def __floordiv__(self, other: "Index | int") -> "Index":
-        return self._binary(self.builder.sdiv, other)
+        return self._binary(self.builder.udiv, other)
 
     def __mod__(self, other: "Index | int") -> "Index":
-        return self._binary(self.builder.srem, other)
+        return self._binary(self.builder.urem, other)
 
     def __lt__(self, other: "Index | int") -> Value:
         return self.builder.icmp_signed("<", self.value, Index(self.builder, other).value)
@@ -83,28 +60,31 @@ class Index:
 
 
 class Emitter(ir.IRBuilder):
-    """Builds `void name(int64 *arguments)` on vectors of one float type."""
+    """Builds `void kernel(int64 *arguments)` on vectors of `lanes` elements. An address is an `Index`."""
 
-    def __init__(self, name: str, itemsize: int):
-        function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [POINTER]), name)
+    def __init__(self, lanes: int):
+        function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [POINTER]), "kernel")
         super().__init__(function.append_basic_block())
-        self.itemsize, self.lanes = itemsize, register_file()[0] // itemsize
-        self.scalar = ir.FloatType() if itemsize == 4 else ir.DoubleType()
-        self.vector = ir.VectorType(self.scalar, self.lanes)
-        self.integers = ir.VectorType(INT32, self.lanes)
+        self.lanes = lanes
 
     def index(self, value: Index | int | Value) -> Index:
         return Index(self, value)
 
-    def slot(self, position: int) -> Value:
-        return self.gep(self.function.args[0], [INT(position)], source_etype=INT)
+    def slot(self, position: Index | int) -> Value:
+        return self.gep(self.function.args[0], [self.index(position).value], source_etype=INT)
 
     def variable(self, initial: Value) -> Value:
-        with self.goto_entry_block():
-            self.position_at_start(self.block)
-            cell = self.alloca(initial.type)
+        cell = self._on_the_stack(initial.type)
         self.store(initial, cell)
         return cell
+
+    def buffer(self, dtype: torch.dtype, vectors: int) -> Index:
+        return self.index(self.ptrtoint(self._on_the_stack(ir.ArrayType(self.vector(dtype), vectors)), INT))
+
+    def _on_the_stack(self, kind: Any) -> Value:
+        with self.goto_entry_block():
+            self.position_at_start(self.block)
+            return self.alloca(kind)
 
     @contextmanager
     def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
@@ -125,121 +105,99 @@ class Emitter(ir.IRBuilder):
             yield position
             self.store((position + step).value, counter)
 
-    def address(self, base: Index, offset: Index | int, element: Any = None) -> Value:
-        pointer = self.inttoptr(base.value, POINTER)
-        return self.gep(pointer, [self.index(offset).value], source_etype=element or self.scalar)
-
     def intrinsic(self, name: str, result: Any, *args: Value) -> Value:
         signature = ir.FunctionType(result, [arg.type for arg in args])
         declared = self.module.globals.get(name) or ir.Function(self.module, signature, name)
         return self.call(declared, args)
 
+    def vector(self, dtype: torch.dtype) -> Any:
+        return ir.VectorType(ELEMENTS[dtype], self.lanes)
+
     def splat(self, value: Value) -> Value:
-        vector = ir.VectorType(value.type, self.lanes)(ir.Undefined)
-        first = self.insert_element(vector, value, INT32(0))
-        return self.shuffle_vector(first, vector, self.integers([0] * self.lanes))
+        first = self.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, INT32(0))
+        return self.shuffle_vector(first, first, self.vector(torch.int32)(None))
 
-    def literal(self, number: float) -> Value:
-        return self.splat(self.scalar(number))
+    def literal(self, number: float, dtype: torch.dtype) -> Value:
+        return self.splat(ELEMENTS[dtype](number))
 
-    def first_lanes(self, count: Index) -> Value:
-        limit = self.splat(self.trunc(count.at_most(self.lanes).value, INT32))
-        return self.icmp_signed("<", self.integers(list(range(self.lanes))), limit)
+    def picked(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
+        """Lanes are numbered through `first`, and on through `second`."""
+        return self.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(list(lanes)))
 
-    def read(self, base: Index, offset: Index | int, mask: Value = None, kind: Any = None) -> Value:
-        """A vector from memory; lanes outside `mask` are not touched and read as zero."""
-        kind = kind or self.vector
-        pointer = self.address(base, offset, kind.element)
+    def first_lanes(self, count: Index, lanes: int | None = None) -> Value:
+        lanes = lanes or self.lanes
+        limit = self.splat(self.trunc(count.at_most(lanes).value, INT32))
+        numbers = ir.VectorType(INT32, lanes)(list(range(lanes)))
+        return self.icmp_signed("<", numbers, self.picked(limit, limit, [0] * lanes))
+
+    def pointer(self, address: Index) -> Value:
+        return self.inttoptr(address.value, POINTER)
+
+    def read(self, address: Index, kind: Any, mask: Value = None) -> Value:
+        """A scalar or a vector from memory. Lanes outside `mask` are not touched, and read as zero."""
         if mask is None:
-            return self.load(pointer, typ=kind, align=4)
-        name = f"llvm.masked.load.v{self.lanes}{kind.element.intrinsic_name}.p0"
-        return self.intrinsic(name, kind, pointer, INT32(4), mask, kind(None))
+            return self.load(self.pointer(address), typ=kind, align=1)
+        name = f"llvm.masked.load.{suffix(kind)}.p0"
+        return self.intrinsic(name, kind, self.pointer(address), INT32(1), mask, kind(None))
 
-    def write(self, value: Value, base: Index, offset: Index | int, mask: Value = None) -> None:
-        pointer = self.address(base, offset, value.type.element)
+    def write(self, value: Value, address: Index, mask: Value = None) -> None:
         if mask is None:
-            self.store(value, pointer, align=4)
+            self.store(value, self.pointer(address), align=1)
         else:
-            name = f"llvm.masked.store.v{self.lanes}{value.type.element.intrinsic_name}.p0"
-            self.intrinsic(name, ir.VoidType(), value, pointer, INT32(4), mask)
+            name = f"llvm.masked.store.{suffix(value.type)}.p0"
+            self.intrinsic(name, ir.VoidType(), value, self.pointer(address), INT32(1), mask)
 
-    def prefetch(self, base: Index, offset: Index) -> None:
-        pointer = self.address(base, offset)
-        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(3), INT32(1))
+    def gather(self, address: Index, step: Index, kind: Any, mask: Value = None) -> Value:
+        name = f"llvm.masked.gather.{suffix(kind)}.v{self.lanes}p0"
+        return self.intrinsic(name, kind, *self._spread(address, step, mask), kind(None))
+
+    def scatter(self, value: Value, address: Index, step: Index, mask: Value = None) -> None:
+        name = f"llvm.masked.scatter.{suffix(value.type)}.v{self.lanes}p0"
+        self.intrinsic(name, ir.VoidType(), value, *self._spread(address, step, mask))
+
+    def _spread(self, address: Index, step: Index, mask: Value) -> tuple[Value, Value, Value]:
+        offsets = self.mul(self.vector(torch.int64)(list(range(self.lanes))), self.splat(step.value))
+        pointers = self.inttoptr(
+            self.add(self.splat(address.value), offsets), ir.VectorType(POINTER, self.lanes)
+        )
+        return pointers, INT32(1), self.literal(True, torch.bool) if mask is None else mask
+
+    def prefetch(self, address: Index) -> None:
+        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.pointer(address), INT32(0), INT32(3), INT32(1))
+
+    def interleaved(self, first: Value, second: Value, start: int = 0, count: int | None = None) -> Value:
+        lanes = [start + lane // 2 + lane % 2 * self.lanes for lane in range(count or self.lanes)]
+        return self.picked(first, second, lanes)
 
     def transposed(self, rows: Sequence[Value]) -> Sequence[Value]:
         """A square block, by log2(lanes) rounds of interleaving its two halves."""
         half = self.lanes // 2
-        low = [lane // 2 + lane % 2 * self.lanes for lane in range(self.lanes)]
-        orders = self.integers(low), self.integers([lane + half for lane in low])
         for _ in range(half.bit_length()):
-            rows = [self.shuffle_vector(rows[i], rows[i + half], o) for i in range(half) for o in orders]
+            rows = [
+                self.interleaved(rows[i], rows[i + half], start) for i in range(half) for start in (0, half)
+            ]
         return rows
 
-    def lane_sums(self, vectors: Sequence[Value]) -> Value:
-        """A vector whose lane n is the sum of the lanes of vectors[n]."""
-        evens = list(range(0, 2 * self.lanes, 2))
-        orders = self.integers(evens), self.integers([lane + 1 for lane in evens])
-        for _ in range(self.lanes.bit_length() - 1):
-            pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
-            vectors = [self.fadd(*(self.shuffle_vector(a, b, order) for order in orders)) for a, b in pairs]
-        return vectors[0]
+    def across_lanes(
+        self,
+        states: Sequence[Sequence[Value]],
+        merge: Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]],
+    ) -> Sequence[Value]:
+        """A state whose lane n merges all the lanes of states[n]. A state is one or more vectors."""
+        for level in range(self.lanes.bit_length() - 1):
+            bit = 1 << level
+            own = [lane + self.lanes * bool(lane & bit) for lane in range(self.lanes)]
+            merged = []
+            for position in range(0, len(states), 2):
+                pairs = list(zip(states[position], states[min(position + 1, len(states) - 1)], strict=True))
+                halves = (
+                    [self.picked(a, b, order) for a, b in pairs] for order in (own, [n ^ bit for n in own])
+                )
+                merged.append(merge(*halves))
+            states = merged
+        return states[0]
 
-    def math(self, name: str, *args: Value) -> Value:
-        return self.intrinsic(f"llvm.{name}.v{self.lanes}{self.scalar.intrinsic_name}", self.vector, *args)
 
-    def exp(self, x: Value) -> Value:
-        """2^n e^r with |r| <= ln(2)/2, by Taylor's series. LLVM's own would call libm lane by lane."""
-        bits, bias, limit, degree = (23, 127, 105, 7) if self.itemsize == 4 else (52, 1023, 750, 13)
-        for comparison, edge in ((">", self.literal(limit)), ("<", self.literal(-limit))):
-            x = self.select(self.fcmp_ordered(comparison, x, edge), edge, x)
-        # Adding this rounds to a whole number and leaves it in the significand's low bits.
-        shift = self.literal(1.5 * 2**bits)
-        shifted = self.math("fmuladd", x, self.literal(1 / math.log(2)), shift)
-        n = self.fsub(shifted, shift)
-        for part in (0.693359375, -2.1219444005469058e-4):  # ln(2), the first part exact times n
-            x = self.math("fmuladd", n, self.literal(-part), x)
-        result = self.literal(1 / math.factorial(degree))
-        for power in reversed(range(degree)):
-            result = self.math("fmuladd", result, x, self.literal(1 / math.factorial(power)))
-        whole = ir.VectorType(ir.IntType(8 * self.itemsize), self.lanes)
-        exponent = self.sub(self.bitcast(shifted, whole), self.bitcast(shift, whole))
-        # In two factors, so that subnormal and infinite results come out right.
-        half = self.ashr(exponent, whole([1] * self.lanes))
-        for factor in (half, self.sub(exponent, half)):
-            scale = self.shl(self.add(factor, whole([bias] * self.lanes)), whole([bits] * self.lanes))
-            result = self.fmul(result, self.bitcast(scale, self.vector))
-        return result
-
-    def evaluate(self, steps: Steps, operands: Sequence[Value], constants: Sequence[Value]) -> Value:
-        zero, one = self.literal(0), self.literal(1)
-        primitives: dict[str, Callable[..., Value]] = {
-            "add": self.fadd,
-            "sub": self.fsub,
-            # Only the last may fuse, with the sum: inner ones round as the plain expression does.
-            "mul": lambda a, b: self.fmul(a, b, flags=["contract"] * (len(values) == len(steps) - 1)),
-            "div": self.fdiv,
-            "neg": self.fneg,
-            "abs": lambda a: self.math("fabs", a),
-            "sqrt": lambda a: self.math("sqrt", a),
-            "floor": lambda a: self.math("floor", a),
-            "exp": self.exp,
-            "sign": lambda a: self.select(
-                self.fcmp_ordered("!=", a, zero), self.math("copysign", one, a), zero
-            ),
-            "where": self.select,
-            "and": self.and_,
-            "or": self.or_,
-        }
-        values: list[Value] = []
-        for name, *args in steps:
-            if name in ("operand", "constant"):
-                values.append((operands if name == "operand" else constants)[args[0]])
-            elif name == "literal":
-                values.append(self.literal(args[0]))
-            elif name in COMPARISONS:
-                compare = self.fcmp_unordered if name == "ne" else self.fcmp_ordered
-                values.append(compare(COMPARISONS[name], *(values[i] for i in args)))
-            else:
-                values.append(primitives[name](*(values[i] for i in args)))
-        return values[-1]
+def suffix(kind: Any) -> str:
+    """How a vector type appears in an intrinsic's name."""
+    return f"v{kind.count}{kind.element.intrinsic_name}"
