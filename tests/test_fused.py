@@ -345,9 +345,9 @@ def test_forked_workers(threads):
 
 @pytest.fixture
 def replanned():
-    dispatch._stages.cache_clear()
+    dispatch.planned.cache_clear()
     yield
-    dispatch._stages.cache_clear()
+    dispatch.planned.cache_clear()
 
 
 def test_obeys_the_thread_count(threads, monkeypatch, replanned):

@@ -4,10 +4,15 @@ from torch import Tensor, nn
 from linearbench.kernels.formula import Op
 from linearbench.layers.base import Formulation
 from linearbench.layers.fused.functional import broadcast_reduce, check_op, fused
+from linearbench.layers.fused.inference import inferred
 
 
 class FusedLinear(Formulation):
     """The broadcast multiply and sum in one kernel, with no batch x out x in tensor."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        y = None if torch.compiler.is_compiling() else inferred(input, self.weight, self.bias)
+        return super().forward(input) if y is None else y
 
     @staticmethod
     def compute(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from linearbench.kernels import tiles
 from linearbench.kernels.expression import COMPARISONS, Axis, Expr, walk
 from linearbench.kernels.functions import expanded
 from linearbench.kernels.problem import Launch, Problem, Reduction, Result
@@ -51,12 +52,15 @@ def lacks(dtype: torch.dtype) -> bool:
 
 def prepare(problem: Problem, numbers: int) -> list[tuple[Problem, Launch]]:
     parts = [replace(problem, results=(result,)) for result in problem.results]
-    return [(part, partial(_run, part)) for part in parts]
+    return [
+        (part, partial(_run, part) if part.results[0].only_at is None else tiles.prepare(part))
+        for part in parts
+    ]
 
 
 def _run(
     problem: Problem, operands: Sequence[Tensor], outputs: Sequence[Tensor], numbers: Sequence[float]
-) -> None:
+) -> bool:
     (result,) = problem.results
     assert result.over is not None
     sizes = [problem.sizes[axis] for axis in (*result.axes, result.over)]
@@ -66,6 +70,7 @@ def _run(
     with torch.cuda.device(outputs[0].device) if outputs[0].is_cuda else nullcontext():
         # Without fusion, inner products round as in the plain expression, so ties fall the same way.
         kernel(result)[grid](outputs[0], outputs[-1], values, *sizes, *read, enable_fp_fusion=False)
+    return True
 
 
 @lru_cache(maxsize=256)

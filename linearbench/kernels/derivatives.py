@@ -56,7 +56,7 @@ class _Reduce(torch.autograd.Function):
             wanted = (*ctx.needs_input_grad[:2], *[False] * (len(inputs) - 2))
             results[:2] = _pulled(ctx.term.total(ctx.reduction), inputs, [grad], wanted)[:2]
             if ctx.needs_input_grad[2]:
-                results[2] = grad.flatten(0, -2).sum(0)
+                results[2] = grad.sum(0) if grad.dim() == 2 else grad.sum((0, 1))
         return tuple(results)
 
     @staticmethod

@@ -19,21 +19,25 @@ from linearbench.kernels.program import Program
 Layout = tuple[Sequence[int], Sequence[int], torch.dtype]  # shape, strides and dtype
 
 
-class _Stage(NamedTuple):
+class Stage(NamedTuple):
+    """A problem on the first few of a program's tensors, which adds more."""
+
+    problem: Problem
     launch: Launch
-    operands: int  # how many of the program's tensors it is given
     outputs: list[tuple[tuple[int, ...], torch.dtype]]
 
 
 def run(program: Program, inputs: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
-    """An input has a dimension for each of its axes, after a batch dimension if the first has one."""
+    """An input has a dimension for each of its axes, perhaps after a batch dimension."""
     device, tensors = inputs[0].device, list(inputs)
     layouts = tuple([(t.shape, t.stride(), t.dtype) for t in inputs])
-    stages = _stages(program, layouts, len(numbers), device, torch.get_num_threads())
+    stages = planned(program, layouts, len(numbers), device, torch.get_num_threads())
     numbers = (*numbers, *program.constants)
-    for launch, operands, outputs in stages:
-        made = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in outputs]
-        launch(tensors[:operands], made, numbers)
+    for problem, launch, outputs in stages:
+        made = [torch.empty(size=shape, dtype=dtype, device=device) for shape, dtype in outputs]
+        operands = tensors[: len(problem.operands)]
+        if not launch(operands, made, numbers):
+            tiles.prepare(problem)(operands, made, numbers)
         tensors += made
     return [tensors[position] for position in program.outputs]
 
@@ -61,7 +65,7 @@ def path(program: Program, device: torch.device, stored: torch.dtype) -> str:
 
 
 def _spans_cube(result: Result) -> bool:
-    return {*result.axes, result.over} == set(CUBE) and result.only_at is None
+    return {*result.axes, result.over} == set(CUBE)
 
 
 def _why_tiled(result: Result, device: torch.device, stored: Sequence[torch.dtype]) -> str | None:
@@ -80,9 +84,9 @@ def _why_tiled(result: Result, device: torch.device, stored: Sequence[torch.dtyp
 
 
 @lru_cache(maxsize=1024)
-def _stages(
+def planned(
     program: Program, layouts: tuple[Layout, ...], numbers: int, device: torch.device, threads: int
-) -> list[_Stage]:
+) -> list[Stage]:
     known = _sizes(program, [shape for shape, _, _ in layouts])
     sizes = tuple(known.get(axis, 1) for axis in Axis)
     arrays = [_array(axes, *layout) for axes, layout in zip(program.inputs, layouts, strict=True)]
@@ -94,7 +98,7 @@ def _stages(
             shapes = [
                 (tuple(known[a] for a in (Axis.BATCH, *axes) if a in known), own.dtype) for axes, own in made
             ]
-            stages.append(_Stage(launch, len(problem.operands), shapes))
+            stages.append(Stage(part, launch, shapes))
             arrays += [array for _, array in made]
     return stages
 
@@ -112,9 +116,10 @@ def _launches(problem: Problem, numbers: int, device: torch.device) -> list[tupl
     return [launch for part in parts for launch in _launches(part, numbers, device)]
 
 
-def _fill_with_zeros(operands: Sequence[Tensor], outputs: Sequence[Tensor], numbers: Sequence[float]) -> None:
+def _fill_with_zeros(operands: Sequence[Tensor], outputs: Sequence[Tensor], numbers: Sequence[float]) -> bool:
     for output in outputs:
         output.zero_()
+    return True
 
 
 def _sizes(program: Program, shapes: Sequence[Sequence[int]]) -> dict[Axis, int]:

@@ -5,7 +5,7 @@ import dis
 import math
 from collections.abc import Hashable
 from functools import lru_cache
-from types import CodeType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ _SIDE_DOORS = ("IMPORT_NAME", "STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "MAKE
 
 def fingerprint(op: Any) -> Hashable | None:
     """The op's code and every value that it can read; None if one of them could change unseen."""
+    if type(op) is BuiltinFunctionType and getattr(torch, op.__name__, None) is op:
+        return op
     if type(op) is not FunctionType or (names := _global_names(op.__code__)) is None:
         return None
     values = [op.__globals__.get(name, getattr(builtins, name, None)) for name in names]

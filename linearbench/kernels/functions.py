@@ -54,12 +54,12 @@ def _defines(definition: Callable[..., Expr]) -> Callable[..., Expr]:
 @_defines
 def maximum(a: Expr, b: Expr) -> Expr:
     """A NaN on either side wins. It is one instruction if `b` is a literal."""
-    return where(b.ne(b), b, _at_least(a, b))
+    return where(b.ne(b), b, _at_least(a, b)) if a.dtype.is_floating_point else at_least(a, b)
 
 
 @_defines
 def minimum(a: Expr, b: Expr) -> Expr:
-    return where(b.ne(b), b, _at_most(a, b))
+    return where(b.ne(b), b, _at_most(a, b)) if a.dtype.is_floating_point else at_most(a, b)
 
 
 @_defines
@@ -75,12 +75,23 @@ def differs(a: Expr, b: Expr) -> Expr:
     return (a < b) | (a > b)
 
 
+@_defines
+def at_least(x: Expr, limit: Expr) -> Expr:
+    """x, if either is NaN."""
+    return where(limit > x, limit, x)
+
+
+@_defines
+def at_most(x: Expr, limit: Expr) -> Expr:
+    return where(limit < x, limit, x)
+
+
 def _at_least(x: Expr, limit: Expr | float) -> Expr:
-    return where(x.like(limit) > x, limit, x)
+    return x.apply("at_least", limit)
 
 
 def _at_most(x: Expr, limit: Expr | float) -> Expr:
-    return where(x.like(limit) < x, limit, x)
+    return x.apply("at_most", limit)
 
 
 # The parts of a float. AVX-512 has an instruction for each.

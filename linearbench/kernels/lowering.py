@@ -67,6 +67,10 @@ class Lowering:
         if name == "pow" and isinstance(exponent := call.args[1], int | float):
             if (unrolled := _unrolled_power(self._argument(first, dtype), exponent)) is not None:
                 return unrolled
+        if call.target is torch.ops.aten.mul.Scalar and call.args[1] in range(_LARGEST_UNROLLED_POWER + 1):
+            return rule(
+                self._argument(first, dtype), literal(call.args[1], dtype)
+            )  # from such a power's derivative
         types = [torch.bool if name == "where" else dtype, *[dtype] * (len(call.args) - 1)]
         args = [
             None if arg is None else self._argument(arg, own)

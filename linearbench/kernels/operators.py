@@ -11,24 +11,38 @@ from linearbench.kernels.program import Program, from_text
 
 LIBRARY = torch.library.Library("linearbench", "DEF")
 LIBRARY.define("run(Tensor[] inputs, str program, float[] numbers) -> Tensor[]")
+# The vmap behind `is_grads_batched` loops over any operator that has no lists of tensors.
+_SLOTS = 12
+LIBRARY.define(
+    f"run_one(str program, float[] numbers, int output, {', '.join(f'Tensor? t{n}=None' for n in range(_SLOTS))})"
+    " -> Tensor"
+)
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def run(program: Program, inputs: Sequence[Tensor], numbers: Sequence[float] = ()) -> list[Tensor]:
     """Without autograd. The dispatcher would double a small call's time, so it is used only if needed."""
-    if not torch_private.is_watched() and all(map(is_in_memory, inputs)):
+    if can_skip_dispatcher(inputs):
         return dispatch.run(program, inputs, numbers)
-    return torch.ops.linearbench.run.default(list(inputs), program.text, list(map(float, numbers)))
+    text, floats = program.text, list(map(float, numbers))
+    if any(map(torch_private.is_batched_gradient, inputs)):
+        return [torch.ops.linearbench.run_one(text, floats, n, *inputs) for n in range(len(program.outputs))]
+    return torch.ops.linearbench.run.default(list(inputs), text, floats)
 
 
-def is_in_memory(tensor: Tensor) -> bool:
-    """Whether its values are simply those at its address."""
-    return (
-        type(tensor) in _PLAIN
-        and torch_private.has_storage(tensor)
-        and tensor.data_ptr() != 0
-        and not tensor.is_neg()
-    )
+def can_skip_dispatcher(tensors: Sequence[Tensor]) -> bool:
+    """Whether nothing is watching, and each tensor's values are simply those at its address."""
+    try:
+        for tensor in tensors:
+            if type(tensor) not in _PLAIN or not tensor.data_ptr() or tensor.is_neg():
+                return False
+    except RuntimeError:  # it has no storage
+        return False
+    return not torch_private.is_watched()
+
+
+def _run_one(program: str, numbers: Sequence[float], output: int, *inputs: Tensor | None) -> Tensor:
+    return _run([tensor for tensor in inputs if tensor is not None], program, numbers)[output]
 
 
 def _run(inputs: Sequence[Tensor], program: str, numbers: Sequence[float]) -> list[Tensor]:
@@ -47,6 +61,7 @@ def _no_backward(ctx: Any, *grads: Any) -> None:
     raise RuntimeError("this broadcast_reduce was exported for inference only, without its derivatives")
 
 
+LIBRARY.impl("run_one", _run_one, "CompositeExplicitAutograd")
 LIBRARY.impl("run", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("linearbench::run", _fake, lib=LIBRARY)
 torch.library.register_autograd("linearbench::run", _no_backward, lib=LIBRARY)

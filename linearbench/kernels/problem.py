@@ -72,5 +72,6 @@ class Problem:
         return [Array(own, tuple(strides)) for own in (dtype, *[torch.int32] * result.with_winners)]
 
 
-# What a back end makes of a problem: (operands, outputs to fill, numbers).
-Launch = Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[float]], None]
+# What a back end makes of a problem: (operands, outputs to fill, numbers) -> whether it has filled them.
+# It has not if it met a value that is past the range of one of its functions.
+Launch = Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[float]], bool]

@@ -1,6 +1,7 @@
 """Expressions with reductions in them, cut into steps that a back end can run at any size."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from linearbench.kernels.expression import Axes, Axis, Expr, node, operand, rewritten, walk
+from linearbench.kernels.expression import Axes, Axis, Expr, node, operand, rewritten, walk, where
 from linearbench.kernels.problem import Reduction, Result
 
 
@@ -120,12 +121,15 @@ def _result(output: Output) -> Result:
 
 
 def _factored(term: Expr) -> tuple[float, Expr]:
-    """The signs and doublings of a product, which can wait until after the sum, and the rest of it."""
-    if term.is_literal(2) or term.is_literal(-1):
+    """The signs and small whole factors of a product, which can wait until after the sum, and the rest of it."""
+    if term.op == "literal" and 1 <= abs(term.detail) < math.inf:
         return term.detail, term.like(1)
     if term.op == "neg":
         factor, rest = _factored(term.args[0])
         return -factor, rest
+    if term.op == "where" and term.args[1].is_literal(0):  # as in the derivative of relu
+        factor, rest = _factored(term.args[2])
+        return factor, where(term.args[0], 0, rest)
     if term.op == "mul" and term.args[0] is not term.args[1]:
         (first, left), (second, right) = map(_factored, term.args)
         return first * second, left * right

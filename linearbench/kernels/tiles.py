@@ -37,7 +37,7 @@ def finish(
 
 def _run(
     problem: Problem, operands: Sequence[Tensor], outputs: Sequence[Tensor], numbers: Sequence[float]
-) -> None:
+) -> bool:
     views = [_on_all_axes(t, array, problem) for t, array in zip(operands, problem.operands, strict=True)]
     remaining = iter(outputs)
     for result in problem.results:
@@ -52,6 +52,7 @@ def _run(
             (value,) = _evaluated([result.finish], [_part(view, tile) for view in views], numbers, totals)
             for target, part in zip(targets, (value, *winners), strict=False):
                 _part(target, tile).copy_(part)
+    return True
 
 
 def _summed(

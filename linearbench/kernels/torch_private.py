@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes as outside_dispa
 __all__ = ["TorchDispatchMode", "outside_dispatch_modes", "outside_torch_func"]
 
 may_hook_saved = torch._C._autograd._saved_tensors_hooks_is_enabled  # torch.func forbids it
-has_storage = torch._C._has_storage
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 _has_transforms = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing

@@ -24,6 +24,16 @@ def _avx512(name: str, *settings: int) -> Callable[..., Value]:
     return emit
 
 
+def _extreme(name: str) -> Callable[..., Value]:
+    """x86's own, since LLVM turns a comparison and two choices into three instructions."""
+
+    def emit(e: Emitter, x: Value, limit: Value) -> Value:
+        full_name = f"llvm.x86.avx512.{name}.{'ps' if e.lanes == 16 else 'pd'}.512"
+        return e.intrinsic(full_name, x.type, limit, x, _CURRENT_ROUNDING)
+
+    return emit
+
+
 def _compares(emit: Callable[..., Value], symbol: str) -> Callable[..., Value]:
     return lambda e, a, b: emit(e, symbol, a, b)
 
@@ -56,6 +66,8 @@ _ON_INTEGERS: dict[str, Callable[..., Value]] = {
     "shift_right": Emitter.ashr,
 }
 _WITH_AVX512 = {
+    "at_least": _extreme("max"),
+    "at_most": _extreme("min"),
     "scale": _avx512("scalef"),
     "exponent": _avx512("getexp"),
     "mantissa": _avx512("getmant", 0b1111),  # in [0.75, 1.5), and NaN below 0
@@ -111,10 +123,16 @@ class _BFloat(ir.Type):
         return "bfloat"
 
 
-_PAIRS = ir.VectorType(_BFloat(), 32)
+_BFLOAT = _BFloat()
 
 
 def dot_of_pairs(e: Emitter, total: Value, first: Value, second: Value) -> Value:
     """Add two products of bfloat16s to each lane. Subnormal factors count as zero."""
-    pairs = (e.bitcast(value, _PAIRS) for value in (first, second))
+    pairs = (e.bitcast(value, ir.VectorType(_BFLOAT, 32)) for value in (first, second))
     return e.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *pairs)
+
+
+def flushed_to_bfloat16(e: Emitter, value: Value) -> Value:
+    """In one instruction, which rounds subnormals to zero, as the dot product has done."""
+    rounded = e.intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFLOAT, 16), value)
+    return e.bitcast(rounded, e.vector(torch.bfloat16))

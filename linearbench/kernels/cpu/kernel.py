@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import torch
 from llvmlite import ir
 
+from linearbench.kernels.cpu import winners
+from linearbench.kernels.cpu.ending import Ending
 from linearbench.kernels.cpu.frame import Frame, Place, Span, View, strided
 from linearbench.kernels.cpu.schedule import STAGED_TILES, Kernel
-from linearbench.kernels.cpu.tile import Block, Tile, totals_of
+from linearbench.kernels.cpu.tile import Corner, Tile
 from linearbench.kernels.cpu.values import Cell, Evaluator, Values
 from linearbench.kernels.cpu.vectors import Emitter, Index
-from linearbench.kernels.expression import Axis, Expr
+from linearbench.kernels.expression import Axis, Expr, Y
 from linearbench.kernels.problem import Result
 
 
@@ -28,7 +30,12 @@ def build(kernel: Kernel, numbers: int) -> ir.Module:
                 frame.view(position + n, frozenset(result.axes), own) for n in range(1 + result.with_winners)
             ]
             position += len(targets[result])
-        _Task(kernel, evaluator, spans, targets).emit()
+        if result.only_at is None:
+            _Task(kernel, evaluator, spans, targets).emit()
+        else:
+            winners.emit_task(
+                kernel, evaluator, spans, frame.view(result.only_at, frozenset(Y), batch), *targets[result]
+            )
     evaluator.report_range()
     e.ret_void()
     return e.module
@@ -53,28 +60,40 @@ class _Task:
             deep = Span(start, (start + step).at_most(spans[depth].stop))
             self._stage_swept(deep)
             waiting = e.variable(self._free.value)
-            tile = Tile(
-                kernel, self._evaluator, self._targets, Block(deep, spans[depth], spans[swept], waiting)
-            )
             with e.loop(*spans[held], STAGED_TILES * height) as first:
                 rows = Span(first, (first + STAGED_TILES * height).at_most(spans[held].stop))
                 staged = self._stage_held(rows, deep)
                 with e.loop(*rows, height) as row, e.loop(*spans[swept], kernel.width) as column:
                     staged |= {expr: self._for_tile(base, column, deep) for expr, base in self._swept.items()}
-                    beside = {pair: self._for_tile(base, column, deep) for pair, base in self._beside.items()}
-                    tile.emit(row, column, staged, beside)
+                    beside = [self._for_tile(base, column, deep) for base in self._beside.values()]
+                    tile = Tile(
+                        kernel, self._evaluator, Corner(row, column, spans[swept].start), staged, beside
+                    )
+                    ending = Ending(kernel, self._evaluator, tile, tile.over(deep))
+                    ending.emit(self._targets, deep, spans[depth], waiting)
             for result in kernel.beside_tile:
-                self._finish_beside(result, deep)
+                totals = [self._in_panels(self._beside[result, term], deep) for term in result.terms]
+                block = {swept: spans[swept], depth: deep}
+                self._evaluator.finish(result, totals, block, swept, self._targets[result][0])
 
     def _buffer(self, size: Index | int) -> Index:
         base, self._free = self._free, self._free + size
         return base
 
     def _stage_held(self, rows: Span, deep: Span) -> dict[Expr, View]:
-        held = self._kernel.roles.held
-        rows = Span(rows.start.at_most(self._sizes[held] - self._kernel.tile[0]), rows.stop)
-        views = {expr: self._in_rows(base, held, rows.start, deep) for expr, base in self._held.items()}
-        self._stage(views, {held: rows, self._kernel.roles.depth: deep}, self._kernel.roles.depth)
+        kernel, (held, _, depth, _) = self._kernel, self._kernel.roles
+        first = rows.start.at_most(self._sizes[held] - kernel.tile[0])
+        block = {held: Span(first, rows.stop), depth: deep}
+        if not kernel.stages_down:
+            views = {expr: self._in_rows(base, held, first, deep) for expr, base in self._held.items()}
+            self._stage(views, block, depth)
+            return views
+        strides: dict[Axis, Index | int] = {depth: kernel.staged_rows, held: 1 + kernel.in_pairs}
+        origin = {held: first, depth: deep.start}
+        views = {
+            expr: strided(base, kernel.staged_dtype, strides, origin) for expr, base in self._held.items()
+        }
+        self._stage(views, block, held, 1 + kernel.in_pairs)
         return views
 
     def _stage_swept(self, deep: Span) -> None:
@@ -110,19 +129,6 @@ class _Task:
 
         if views:
             self._evaluator.sweep(list(views), spans, lanes, sink, rows_at_once=rows_at_once)
-
-    def _finish_beside(self, result: Result, deep: Span) -> None:
-        _, swept, depth, lanes = self._kernel.roles
-
-        def sink(cells: Sequence[Cell], values: Values) -> None:
-            value = values.at(result.finish, cells[0])
-            self._evaluator.store(value, result.finish.dtype, self._targets[result][0], cells[0], lanes)
-
-        totals = {
-            leaf: self._in_panels(self._beside[result, term], deep)
-            for leaf, term in totals_of(result).items()
-        }
-        self._evaluator.sweep([result.finish], {swept: self._spans[swept], depth: deep}, lanes, sink, totals)
 
     def _first_column(self) -> Index:
         swept = self._kernel.roles.swept

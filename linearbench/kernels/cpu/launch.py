@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, lru_cache, partial
@@ -14,16 +14,18 @@ import torch
 from torch import Tensor
 
 from linearbench.kernels import FIRST_PROCESS, tiles
-from linearbench.kernels.cpu import frame, host, instructions
+from linearbench.kernels.cpu import frame, host, instructions, pieces
 from linearbench.kernels.cpu.kernel import build
-from linearbench.kernels.cpu.planning import Schedule, schedule
-from linearbench.kernels.cpu.schedule import Kernel
+from linearbench.kernels.cpu.planning import schedule
+from linearbench.kernels.cpu.schedule import Kernel, Schedule, pieces_of
 from linearbench.kernels.cpu.vectors import ELEMENTS
-from linearbench.kernels.expression import FLOATS, Axis, node, walk
-from linearbench.kernels.functions import expanded
+from linearbench.kernels.expression import CUBE, FLOATS, Axis, walk
+from linearbench.kernels.functions import DEFINITIONS, expanded
 from linearbench.kernels.problem import Launch, Problem, Reduction, Result
 
-_OWN_MAPPING_BYTES = 32 << 20  # from here on, malloc maps fresh pages for each block
+_CPU = torch.device("cpu")
+_WORTH_JOINING = 0.8
+_LARGE_BYTES = 4 << 20  # NumPy asks for huge pages from here on, too
 
 
 class _Code(NamedTuple):
@@ -37,140 +39,94 @@ def lacks(dtype: torch.dtype) -> bool:
 
 def prepare(problem: Problem, numbers: int) -> list[tuple[Problem, Launch]]:
     """One kernel for all the results, if they share enough work. Otherwise one for each."""
-    threads, processor = torch.get_num_threads(), host.processor()
+    parts = [replace(problem, results=(result,)) for result in problem.results]
+    plans = [_planned(part) for part in parts]
+    if _share_work(problem.results):
+        joint = _planned(problem)
+        if joint and joint.cycles < _WORTH_JOINING * sum(plan.cycles for plan in plans if plan):
+            parts, plans = [problem], [joint]
+    return [(part, _launch(part, plan, numbers)) for part, plan in zip(parts, plans, strict=True)]
 
-    def planned(results: tuple[Result, ...]) -> tuple[Problem, Schedule | None]:
-        part = replace(problem, results=results)
-        return part, schedule(
-            replace(part, results=_expanded(results, processor.has_avx512)), processor, threads
-        )
 
-    plans = [planned((result,)) for result in problem.results]
-    if len(plans) > 1 and all(result.reduction == Reduction.SUM for result in problem.results):
-        _, joint = planned(problem.results)
-        if joint and joint.cycles < 0.8 * sum(own.cycles for _, own in plans if own):
-            plans = [(problem, joint)]
-    return [(part, _Launch(part, own, numbers)) for part, own in plans if own]
+def _share_work(results: Sequence[Result]) -> bool:
+    sums = [(result.over, term) for result in results for term in result.terms]
+    if (
+        len(results) == 1
+        or len(set(sums)) < len(sums)
+        or any(own.reduction != Reduction.SUM for own in results)
+    ):
+        return False
+    return any(
+        len(expr.axes) == len(CUBE) for expr in set.intersection(*({*walk(own.terms)} for own in results))
+    )
+
+
+def _planned(problem: Problem) -> Schedule | None:
+    results = _expanded(problem.results, host.processor().has_avx512)
+    return schedule(replace(problem, results=results), host.processor(), torch.get_num_threads())
 
 
 @lru_cache(maxsize=256)
 def _expanded(results: tuple[Result, ...], has_avx512: bool) -> tuple[Result, ...]:
+    """AVX-512's own instructions take only vectors that are exactly one register wide."""
     nodes = walk(expr for result in results for expr in result.expressions)
-    one_width = (
-        len(
-            {expr.dtype for expr in nodes if expr.dtype in FLOATS and expr.args and expr.op != "cast"}
-            | {results[0].terms[0].dtype}
-        )
-        == 1
-    )
-    known = instructions.AVX512 if has_avx512 and one_width else instructions.PORTABLE
+    widths = {expr.dtype for expr in nodes if expr.dtype in FLOATS and expr.op in DEFINITIONS}
+    fits = has_avx512 and widths <= {results[0].terms[0].dtype}
+    known = instructions.AVX512 if fits else instructions.PORTABLE
     return tuple(result.mapped(partial(expanded, instructions=known)) for result in results)
+
+
+def _launch(problem: Problem, plan: Schedule | None, numbers: int) -> Launch:
+    if plan is None:
+        return tiles.prepare(problem)
+    depth = plan.kernel.roles.depth
+    if (count := pieces_of(problem.sizes[depth], plan.blocking.task_depth)) == 1:
+        return _Launch(problem, plan, numbers).run
+    kernel = pieces.unfinished(plan.kernel, len(problem.operands))
+    return pieces.joined(problem, depth, count, _Launch(problem, plan._replace(kernel=kernel), numbers).run)
 
 
 class _Launch:
     def __init__(self, problem: Problem, plan: Schedule, numbers: int):
-        self._problem, self._threads, self._buffer_bytes = (
-            problem,
+        outputs = [array for result in plan.kernel.results for array in problem.outputs(result)]
+        packing, self._fixed = frame.layout(
+            plan.blocking, problem.sizes, [*problem.operands, *outputs], numbers
+        )
+        self._pack, self._new_frame = packing.pack_into, ctypes.c_int64 * (packing.size // 8)
+        self._function, self._engine = _compiled(plan.kernel, numbers)
+        self._threads, self._buffer_bytes = (
             plan.blocking.threads,
-            plan.blocking.thread_bytes,
+            plan.blocking.threads * plan.blocking.thread_bytes,
         )
-        kernel, self._depth = plan.kernel, plan.kernel.roles.depth
-        self._pieces = -(-problem.sizes[self._depth] // plan.blocking.task_depth)
-        if self._pieces > 1:
-            results = tuple(own for result in kernel.results for own in self._unfinished(result))
-            outputs = [
-                (own, source)
-                for source, result in enumerate(kernel.results)
-                for own in self._unfinished(result)
-            ]
-            storages = kernel.arrays[len(problem.operands) :]
-            arrays = [
-                storages[source]._replace(dtype=problem.outputs(own)[0].dtype) for own, source in outputs
-            ]
-            kernel = replace(
-                kernel, results=results, arrays=(*kernel.arrays[: len(problem.operands)], *arrays)
-            )
-        arrays = [
-            *problem.operands,
-            *(array for result in kernel.results for array in problem.outputs(result)),
-        ]
-        self._packing, self._fixed = frame.layout(plan.blocking, problem.sizes, arrays, numbers)
-        self._frame_type = ctypes.c_int64 * (self._packing.size // 8)
-        self._code = _compiled(kernel, numbers)
-        self._has_large_output = any(
-            a.strides[Axis.BATCH] * problem.sizes[Axis.BATCH] * a.dtype.itemsize >= _OWN_MAPPING_BYTES
-            for a in arrays[len(problem.operands) :]
-        )
+        elements = max(array.strides[Axis.BATCH] for array in outputs) * problem.sizes[Axis.BATCH]
+        self._has_large_output = elements * plan.kernel.dtype.itemsize >= _LARGE_BYTES
 
-    def __call__(
-        self, operands: Sequence[Tensor], outputs: Sequence[Tensor], numbers: Sequence[float]
-    ) -> None:
+    def run(self, operands: Sequence[Tensor], outputs: Sequence[Tensor], numbers: Sequence[float]) -> bool:
         if self._has_large_output:
             for output in outputs:
                 _use_huge_pages(output)
-        in_range = (self._run if self._pieces == 1 else self._run_in_pieces)(operands, outputs, numbers)
-        if not in_range:
-            tiles.prepare(self._problem)(operands, outputs, numbers)
-
-    def _run(self, operands: Sequence[Tensor], outputs: Sequence[Tensor], numbers: Sequence[float]) -> bool:
-        shared, threads = self._frame_type(), self._threads
-        buffers = (
-            operands[0].new_empty(threads * self._buffer_bytes, dtype=torch.uint8)
-            if self._buffer_bytes
-            else None
-        )
-        addresses = map(Tensor.data_ptr, (*operands, *outputs))
-        self._packing.pack_into(
-            shared, 0, self._fixed, 0 if buffers is None else buffers.data_ptr(), *addresses, *numbers
-        )
-        if threads == 1:
-            self._code.function(shared)
+        shared, address = self._new_frame(), 0
+        if self._buffer_bytes:
+            buffers = torch.empty(self._buffer_bytes, dtype=torch.uint8, device=_CPU)
+            address = buffers.data_ptr()
+        self._pack(shared, 0, self._fixed, address, *map(Tensor.data_ptr, (*operands, *outputs)), *numbers)
+        if self._threads == 1:
+            self._function(shared)
         elif os.getpid() == FIRST_PROCESS and (parallel := _openmp()):
             # Always torch's whole team: for a team of another size, OpenMP ends and remakes threads.
-            parallel(self._code.function, shared, torch.get_num_threads(), 0)
+            parallel(self._function, shared, torch.get_num_threads(), 0)
         else:
-            with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(self._code.function, [shared] * threads))
+            with ThreadPoolExecutor(self._threads) as pool:
+                list(pool.map(self._function, [shared] * self._threads))
         return not shared[frame.OUT_OF_RANGE]
-
-    def _unfinished(self, result: Result) -> Iterator[Result]:
-        """Where the reduction is split, the kernel gives each term's bare totals."""
-        if result.over != self._depth:
-            yield result
-            return
-        for term in result.terms:
-            yield replace(
-                result,
-                terms=(term,),
-                finish=node("total", term.dtype, detail=0, axes=result.axes),
-                stored_as=None,
-            )
-
-    def _run_in_pieces(
-        self, operands: Sequence[Tensor], outputs: Sequence[Tensor], numbers: Sequence[float]
-    ) -> bool:
-        problem, targets, pieces = self._problem, [], {}
-        for result, output in zip(problem.results, outputs, strict=True):
-            if result.over == self._depth:
-                shape = (
-                    problem.sizes[Axis.BATCH],
-                    self._pieces,
-                    *(problem.sizes[axis] for axis in result.axes),
-                )
-                pieces[result] = output, [output.new_empty(shape, dtype=term.dtype) for term in result.terms]
-            targets += pieces[result][1] if result in pieces else [output]
-        in_range = self._run(operands, targets, numbers)
-        for result, (output, totals) in pieces.items():
-            tiles.finish(problem, result, operands, [total.sum(1) for total in totals], output, numbers)
-        return in_range
 
 
 def _use_huge_pages(tensor: Tensor) -> None:
-    """Faulting a fresh 64 MB output in 4 KB at a time takes longer than computing it."""
-    if sys.platform == "linux" and tensor.nbytes >= _OWN_MAPPING_BYTES:
+    """Faulting a large, fresh output in 4 KB at a time takes longer than computing it."""
+    if sys.platform == "linux" and tensor.nbytes >= _LARGE_BYTES:
         start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
         length = ctypes.c_size_t(tensor.nbytes - mmap.PAGESIZE)
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
+        _process().madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
 
 
 @lru_cache(maxsize=256)
@@ -180,12 +136,17 @@ def _compiled(kernel: Kernel, numbers: int) -> _Code:
 
 
 @cache
+def _process() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+@cache
 def _openmp() -> Any:
     """The entry to the OpenMP pool that torch has loaded, which does not survive a fork.
 
     A pool of our own would fight torch's threads, which spin for a while after each operator.
     """
-    parallel = getattr(ctypes.CDLL(None), "GOMP_parallel", None) if sys.platform == "linux" else None
+    parallel = getattr(_process(), "GOMP_parallel", None) if sys.platform == "linux" else None
     if parallel:
         parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
         parallel.restype = None

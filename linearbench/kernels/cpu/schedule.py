@@ -41,14 +41,16 @@ class Kernel:
     arrays: tuple[Storage, ...]  # the operands, and then the outputs
     roles: Roles
     lanes: int
-    tile: tuple[int, int]  # vectors along `held` and `swept`
+    tile: tuple[int, int] = (1, 1)  # vectors along `held` and `swept`
     # These parts of the terms are worked out once, into buffers that are laid out for the tile.
-    staged_held: tuple[Expr, ...]
-    staged_swept: tuple[Expr, ...]
-    in_pairs: bool  # a product of bfloat16s, two steps of `depth` at a time
-    is_ragged: bool  # the last vectors are not full
-    in_blocks: bool  # `depth` takes several blocks, and totals wait in a buffer between them
-    prefetches: int  # rows of the next held tile, at each step
+    staged_held: tuple[Expr, ...] = ()
+    staged_swept: tuple[Expr, ...] = ()
+    stages_down: bool = False  # `staged_held` is laid out along `held`, as its operands are, and not `depth`
+    in_pairs: bool = False  # a product of bfloat16s, two steps of `depth` at a time
+    is_ragged: bool = False  # the last vectors along `swept` are not full
+    has_tail: bool = False  # the last step of `depth` is not full
+    in_blocks: bool = False  # `depth` takes several blocks, and totals wait in a buffer between them
+    prefetches: int = 0  # rows of the next held tile, at each step
 
     @property
     def dtype(self) -> torch.dtype:
@@ -62,6 +64,16 @@ class Kernel:
     def width(self) -> int:
         """The positions of `swept` in a tile."""
         return self.tile[1] * (1 if self.roles.is_dot else self.lanes)
+
+    @property
+    def staged_rows(self) -> int:
+        """The positions of `held` that a buffer has room for."""
+        return rounded_up(STAGED_TILES * self.tile[0], self.lanes)
+
+    @property
+    def step(self) -> int:
+        """The positions of `depth` that are taken at once."""
+        return (self.lanes if self.roles.is_dot else 1) * (1 + self.in_pairs)
 
     @cached_property
     def in_tile(self) -> list[Result]:
@@ -84,3 +96,17 @@ class Blocking(NamedTuple):
     held_bytes: int  # of one buffer
     swept_bytes: int
     thread_bytes: int  # all of a thread's buffers
+
+
+class Schedule(NamedTuple):
+    kernel: Kernel
+    blocking: Blocking
+    cycles: float  # a rough estimate
+
+
+def pieces_of(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def rounded_up(size: int, multiple: int) -> int:
+    return pieces_of(size, multiple) * multiple

@@ -4,19 +4,26 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from linearbench.kernels.cpu.instructions import dot_of_pairs, instruction
+from linearbench.kernels.cpu.instructions import converted, dot_of_pairs, instruction
+from linearbench.kernels.cpu.schedule import Kernel
+from linearbench.kernels.cpu.values import Evaluator
 from linearbench.kernels.cpu.vectors import Emitter, Value
-from linearbench.kernels.expression import Expr
+from linearbench.kernels.expression import Expr, walk
 from linearbench.kernels.problem import Reduction, Result
 
 State = Sequence[Value]
+_ON_ANY_UNIT = ("abs", "neg", "where", "copysign")
 
 
 class Reducer:
     def __init__(self, e: Emitter, result: Result, term: Expr, hidden_one: Value, in_pairs: bool):
-        """A product with `hidden_one` is added by the multipliers, which would be idle otherwise."""
+        """A product with `hidden_one` is added by the multipliers, where they would be idle otherwise."""
         self._e, self.result, self.term, self._one, self._in_pairs = e, result, term, hidden_one, in_pairs
         self._beats = ">" if result.reduction == Reduction.MAX else "<"
+        in_loop = [expr.op for expr in walk([term]) if len(expr.axes) == 3 and expr.op not in _ON_ANY_UNIT]
+        self._adders_are_busy = 2 * sum(op in ("add", "sub", "at_least", "at_most") for op in in_loop) > len(
+            in_loop
+        )
 
     def start(self) -> State:
         total = self._e.literal(self.result.reduction.identity, self.term.dtype)
@@ -24,11 +31,12 @@ class Reducer:
 
     def needs(self) -> list[Expr]:
         """The parts of the term that `with_term` asks for."""
-        return _parts(self.term) if self.result.reduction == Reduction.SUM else [self.term]
+        is_fused = self.result.reduction == Reduction.SUM and self.term.op == "mul"
+        return list(self.term.args) if is_fused else [self.term]
 
     def with_term(self, state: State, value_of: Callable[[Expr], Value], position: Value) -> State:
         if self.result.reduction == Reduction.SUM:
-            return [self._plus(state[0], self.term, value_of)]
+            return [self._plus(state[0], [*map(value_of, self.needs())])]
         return self._with_later(state, [value_of(self.term), position])
 
     def merged(self, first: State, second: State) -> State:
@@ -55,25 +63,19 @@ class Reducer:
             self._e.fcmp_ordered("==", total, total), self._e.fcmp_unordered(self._beats, value, total)
         )
 
-    def _plus(self, total: Value, term: Expr, value_of: Callable[[Expr], Value]) -> Value:
+    def _plus(self, total: Value, parts: Sequence[Value]) -> Value:
         """Only a term's last product is fused with the sum. Inner ones round as in the plain expression."""
         e = self._e
-        if _skips(term):
-            branches = (
-                total if arg.is_literal(0) else self._plus(total, arg, value_of) for arg in term.args[1:]
-            )
-            return e.select(value_of(term.args[0]), *branches)
-        factors = [*map(value_of, term.args)] if term.op == "mul" else [value_of(term), self._one]
         if self._in_pairs:
-            return dot_of_pairs(e, total, *factors)
-        return instruction(e, term.apply("fma", term, term), [*factors, total])
+            return dot_of_pairs(e, total, *parts)
+        if len(parts) == 1 and not self._adders_are_busy:
+            return e.fadd(total, parts[0])
+        factors = parts if len(parts) == 2 else [parts[0], self._one]
+        return instruction(e, self.term.apply("fma", self.term, self.term), [*factors, total])
 
 
-def _skips(term: Expr) -> bool:
-    return term.op == "where" and any(arg.is_literal(0) for arg in term.args[1:])
-
-
-def _parts(term: Expr) -> list[Expr]:
-    if _skips(term):
-        return [term.args[0], *(part for arg in term.args[1:] for part in _parts(arg))]
-    return list(term.args) if term.op == "mul" else [term]
+def reducers(evaluator: Evaluator, kernel: Kernel, results: Sequence[Result]) -> list[Reducer]:
+    e = evaluator.e
+    threads = e.index(evaluator.frame.blocking.threads)
+    one = converted(e, e.splat(threads.at_most(1).value), torch.int64, kernel.dtype)
+    return [Reducer(e, result, term, one, kernel.in_pairs) for result in results for term in result.terms]

@@ -8,8 +8,9 @@ from llvmlite import ir
 
 from linearbench.kernels.cpu.frame import OUT_OF_RANGE, Frame, Place, Span, View, strided
 from linearbench.kernels.cpu.instructions import converted, instruction
-from linearbench.kernels.cpu.vectors import ELEMENTS, INT, TRUTH, Emitter, Index, Value
+from linearbench.kernels.cpu.vectors import ELEMENTS, INT, INT32, TRUTH, Emitter, Index, Value
 from linearbench.kernels.expression import Axis, Expr, walk
+from linearbench.kernels.problem import Result
 
 _ROWS_AHEAD = 8  # to prefetch, while staging
 
@@ -47,12 +48,14 @@ class Evaluator:
         elif stride == 1:
             value = e.read(address, e.vector(view.dtype), cell.mask)
         else:
-            value = e.gather(address, e.index(stride) * view.dtype.itemsize, e.vector(view.dtype), cell.mask)
+            value = e.gather(e.spread(address, e.index(stride) * view.dtype.itemsize), view.dtype, cell.mask)
         return converted(e, value, view.dtype, dtype)
 
     def load_pairs(self, view: View, cell: Cell, lanes: Axis) -> Value:
         """Two bfloat16s in each lane, as they are stored."""
         e, address = self.e, view.address(cell.place)
+        if lanes not in view.strides and cell.mask:  # the last of an odd number
+            return e.splat(e.zext(e.read(address, ELEMENTS[torch.bfloat16]), INT32))
         if lanes not in view.strides:
             return e.splat(e.read(address, ELEMENTS[torch.float32]))
         return e.read(address, ir.VectorType(ELEMENTS[torch.bfloat16], 2 * e.lanes), cell.mask)
@@ -63,7 +66,18 @@ class Evaluator:
         if stride == 1:
             e.write(value, address, cell.mask)
         else:
-            e.scatter(value, address, e.index(stride) * view.dtype.itemsize, cell.mask)
+            e.scatter(value, e.spread(address, e.index(stride) * view.dtype.itemsize), cell.mask)
+
+    def finish(
+        self, result: Result, totals: Sequence[View], spans: dict[Axis, Span], lanes: Axis, target: View
+    ) -> None:
+        """Write a block of a result, whose totals are in buffers."""
+
+        def sink(cells: Sequence[Cell], values: Values) -> None:
+            self.store(values.at(result.finish, cells[0]), result.finish.dtype, target, cells[0], lanes)
+
+        buffers = {leaf: totals[leaf.detail] for leaf in walk([result.finish]) if leaf.op == "total"}
+        self.sweep([result.finish], spans, lanes, sink, buffers)
 
     def sweep(
         self,

@@ -147,19 +147,22 @@ class Emitter(ir.IRBuilder):
             name = f"llvm.masked.store.{suffix(value.type)}.p0"
             self.intrinsic(name, ir.VoidType(), value, self.pointer(address), INT32(1), mask)
 
-    def gather(self, address: Index, step: Index, kind: Any, mask: Value = None) -> Value:
-        name = f"llvm.masked.gather.{suffix(kind)}.v{self.lanes}p0"
-        return self.intrinsic(name, kind, *self._spread(address, step, mask), kind(None))
-
-    def scatter(self, value: Value, address: Index, step: Index, mask: Value = None) -> None:
-        name = f"llvm.masked.scatter.{suffix(value.type)}.v{self.lanes}p0"
-        self.intrinsic(name, ir.VoidType(), value, *self._spread(address, step, mask))
-
-    def _spread(self, address: Index, step: Index, mask: Value) -> tuple[Value, Value, Value]:
+    def spread(self, address: Index, step: Index) -> Value:
+        """An address for each lane."""
         offsets = self.mul(self.vector(torch.int64)(list(range(self.lanes))), self.splat(step.value))
-        pointers = self.inttoptr(
-            self.add(self.splat(address.value), offsets), ir.VectorType(POINTER, self.lanes)
-        )
+        return self.add(self.splat(address.value), offsets)
+
+    def gather(self, addresses: Value, dtype: torch.dtype, mask: Value) -> Value:
+        kind = self.vector(dtype)
+        name = f"llvm.masked.gather.{suffix(kind)}.v{self.lanes}p0"
+        return self.intrinsic(name, kind, *self._lane_by_lane(addresses, mask), kind(None))
+
+    def scatter(self, value: Value, addresses: Value, mask: Value) -> None:
+        name = f"llvm.masked.scatter.{suffix(value.type)}.v{self.lanes}p0"
+        self.intrinsic(name, ir.VoidType(), value, *self._lane_by_lane(addresses, mask))
+
+    def _lane_by_lane(self, addresses: Value, mask: Value) -> tuple[Value, Value, Value]:
+        pointers = self.inttoptr(addresses, ir.VectorType(POINTER, self.lanes))
         return pointers, INT32(1), self.literal(True, torch.bool) if mask is None else mask
 
     def prefetch(self, address: Index) -> None:
