@@ -119,3 +119,34 @@ def stored(here):
         return record
 
     return store
+
+
+@pytest.fixture
+def replanned():
+    """For a test that changes how the kernels are chosen."""
+    from linearbench.kernels import dispatch
+    from linearbench.kernels.cpu import planning
+    from linearbench.layers.fused import inference
+
+    def forget():
+        for cached in dispatch.planned, planning._drafts, inference._product:
+            cached.cache_clear()
+
+    forget()
+    yield forget
+    forget()
+
+
+@pytest.fixture
+def processor(monkeypatch, replanned):
+    """Have the kernels that another processor would get compiled for this one."""
+    from linearbench.kernels.cpu import host
+
+    return lambda *features: monkeypatch.setattr(host, "processor", lambda: host.Processor(*features))
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -8,15 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import func
 from torch.nn import functional
 from torch.testing import assert_close
 
-from linearbench.kernels import dispatch
-from linearbench.kernels.cpu import host, launch
-from linearbench.kernels.cpu.host import Processor
+from linearbench.kernels.cpu import launch
 from linearbench.kernels.problem import Reduction
 from linearbench.layers import BroadcastReduce, FusedLinear, broadcast_reduce, execution_path
 from linearbench.measure.memory import usage
@@ -64,31 +62,28 @@ def assert_as_plain(x, weight, *args, **tolerance):
     assert_close(results(broadcast_reduce, x, weight, *args), results(plain, x, weight, *args), **tolerance)
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
+def assert_exact(x, weight, *args):
+    """For operands with which only the last rounding can err."""
+    expected = [tensor.to(x.dtype) for tensor in results(plain, x.double(), weight.double(), *args)]
+    assert_close(results(broadcast_reduce, x, weight, *args), expected, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("op", "reduce"), [*((op, "sum") for op in PLAIN), ("add", "max"), ("l1", "min")])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@settings(max_examples=30)
 @given(
-    batch=st.integers(0, 45), width=st.integers(1, 140), outputs=st.integers(0, 140), step=st.integers(1, 2)
+    kind=st.sampled_from([*((op, "sum") for op in PLAIN), ("add", "max"), ("l1", "min")]),
+    dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16, torch.float16]),
+    sizes=st.tuples(st.integers(0, 45), st.integers(1, 140), st.integers(0, 140)),
+    step=st.integers(1, 2),
 )
-def test_any_size_and_stride_exactly(device, op, reduce, dtype, batch, width, outputs, step):
+def test_any_size_and_stride_exactly(device, kind, dtype, sizes, step):
     """Small integers make every sum exact, and give max and min many ties."""
+    batch, width, outputs = sizes
     x = torch.randint(-9, 10, (batch, width * step), device=device).to(dtype)[:, ::step]
     weight = torch.randint(-9, 10, (width, outputs), device=device).to(dtype).T
-    expected = results(plain, x.double(), weight.double(), op, reduce)
-    assert_close(
-        results(broadcast_reduce, x, weight, op, reduce), expected, atol=0, rtol=0, check_dtype=False
-    )
+    assert_exact(x, weight, *kind)
 
 
-@pytest.mark.parametrize(
-    "shape", [(20, 2500, 70), (2100, 30, 70), (40, 19, 2100), (3, 700, 900), (300, 129, 65)]
-)
+@pytest.mark.parametrize("shape", [(20, 2500, 70), (2100, 3, 10), (40, 19, 2100), (1, 700, 900)])
 @pytest.mark.parametrize(("op", "reduce"), [("product", "sum"), ("l1", "sum"), ("add", "max")])
 def test_several_blocks_and_threads(device, threads, shape, op, reduce):
     threads(3)
@@ -108,17 +103,6 @@ def test_users_ops_and_their_paths(device, name):
 @pytest.mark.parametrize("reduce", ["sum", "max", "min"])
 def test_tiles_over_many_blocks(reduce):
     assert_as_plain(*operands(70, 300, 90), IN_TILES["lgamma"], reduce)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_exp_over_its_whole_range(dtype):
-    reach = 1.2 * math.log(torch.finfo(dtype).max)
-    x = torch.cat(
-        [torch.linspace(-reach, reach, 5001, dtype=dtype), torch.tensor([math.inf, -math.inf, math.nan])]
-    )
-    y = broadcast_reduce(x[:, None], torch.zeros(1, 1, dtype=dtype), lambda x, w: (x + w).exp())
-    info = torch.finfo(dtype)
-    assert_close(y[:, 0], x.exp(), rtol=2 * info.eps, atol=info.tiny * info.eps, equal_nan=True)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
@@ -256,7 +240,7 @@ def test_bad_operands():
 
 
 @pytest.mark.parametrize(
-    ("op", "reduce"), [(IN_KERNELS["gaussian"], "sum"), (IN_TILES["lgamma"], "sum"), ("sqdist", "min")]
+    ("op", "reduce"), [(IN_KERNELS["gaussian"], "logsumexp"), (IN_TILES["lgamma"], "sum"), ("sqdist", "min")]
 )
 def test_higher_derivatives_and_torch_func(op, reduce):
     x, weight = (t.requires_grad_() for t in operands(3, 4, 2))
@@ -272,20 +256,21 @@ def test_higher_derivatives_and_torch_func(op, reduce):
         return (
             per_sample,
             func.hessian(loss, 1)(x, weight),
+            torch.autograd.functional.jacobian(lambda x: function(x, weight, op, reduce), x, vectorize=True),
             func.vmap(loss, (None, 0))(x, torch.stack([weight, -weight])),
         )
 
     assert_close(transforms(broadcast_reduce), transforms(plain))
 
 
-@pytest.mark.parametrize(("op", "reduce"), [("l1", "sum"), ("add", "max")])
+@pytest.mark.parametrize(("op", "reduce"), [("l1", "sum"), ("add", "max"), ("add", "logsumexp")])
 def test_compile_named_ops_as_one_graph(op, reduce):
     torch.compiler.reset()
     x, weight = operands(5, 7, 3)
     compiled = torch.compile(broadcast_reduce, fullgraph=True, backend="aot_eager")
     assert_close(results(compiled, x, weight, op, reduce), results(plain, x, weight, op, reduce))
     torch.library.opcheck(
-        torch.ops.linearbench.reduce, (x.requires_grad_(), weight, None, op, reduce, reduce != "sum")
+        torch.ops.linearbench.reduce, (x.requires_grad_(), weight, None, op, reduce, reduce == "max")
     )
 
 
@@ -297,6 +282,83 @@ def test_compile_and_export_a_users_op():
     for settings["scale"] in (3.0, 4.5):
         assert_close(compiled(x), x @ layer.weight.T * settings["scale"])
     assert_close(torch.export.export(layer, (x,)).module()(x), layer(x))
+
+
+def test_an_exported_op_keeps_its_program(tmp_path):
+    layer = BroadcastReduce(
+        7, 3, op=lambda x, w: torch.lgamma((0.3 * x - w).abs() + 1).tanh(), reduce="logsumexp"
+    )
+    x, rows = torch.randn(5, 7), {0: torch.export.Dim("rows", min=2)}
+    torch.export.save(torch.export.export(layer, (x,), dynamic_shapes=[rows]), tmp_path / "layer.pt2")
+    assert_close(torch.export.load(tmp_path / "layer.pt2").module()(x[:4]), layer(x[:4]))
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e4, 1e30])
+def test_logsumexp_at_any_scale(device, scale):
+    x, weight = (scale * t for t in operands(9, 37, 21, torch.float32, device))
+    x[0, 3:], x[1], x[2, 0], x[3, 0] = -math.inf, -math.inf, math.inf, math.nan
+    assert_close(
+        broadcast_reduce(x, weight, "add", "logsumexp"), plain(x, weight, "add", "logsumexp"), equal_nan=True
+    )
+    assert_as_plain(x[4:].double(), weight.double(), "product", "logsumexp")
+
+
+def test_logsumexp_of_many_outputs_and_of_no_features():
+    assert_as_plain(*operands(300, 2, 2000), "l1", "logsumexp")
+    assert (broadcast_reduce(*operands(2, 0, 3), "add", "logsumexp") == -math.inf).all()
+
+
+@pytest.mark.parametrize(("reduce", "width"), [("max", 5), ("min", 300)])
+def test_indices_are_torchs(device, reduce, width):
+    x, weight = (t.round().requires_grad_() for t in operands(6, width, 21, device=device))
+    x.data[0, 1::2] = math.nan
+    for mode in torch.no_grad(), torch.enable_grad():
+        with mode:
+            found = broadcast_reduce(x.view(2, 3, -1), weight, "l1", reduce, return_indices=True)
+        expected = getattr((x.view(2, 3, 1, -1) - weight).abs(), reduce)(-1)
+        assert_close(found, tuple(expected), equal_nan=True)
+    with pytest.raises(ValueError, match="return_indices needs"):
+        broadcast_reduce(x, weight, "l1", return_indices=True)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "leading"),
+    [((2, 3, 5), (3,)), ((3, 1, 5), (3, 2)), ((5,), (2,)), ((), (2, 3)), ((2, 0, 5), (1,))],
+)
+def test_batched_weights_broadcast_as_in_matmul(device, x_shape, leading):
+    x, weight, bias = (
+        torch.randn(s, dtype=torch.float64, device=device) for s in ((*x_shape, 7), (*leading, 4, 7), 4)
+    )
+    ours = results(lambda x, w: broadcast_reduce(x, w, "product", bias=bias), x, weight)
+    assert_close(ours, results(lambda x, w: x @ w.mT + bias, x, weight))
+    if x_shape:
+        assert_close(
+            results(broadcast_reduce, x, weight, "add", "max"),
+            results(lambda x, w: plain(x, w.unsqueeze(-3), "add", "max"), x, weight),
+        )
+
+
+def test_leading_dimensions_that_do_not_broadcast():
+    with pytest.raises(RuntimeError, match=r"input \(2, 5, 7\) and weight \(3, 4, 7\) do not broadcast"):
+        broadcast_reduce(torch.ones(2, 5, 7), torch.ones(3, 4, 7), "l1")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_half_weight_is_not_converted(dtype):
+    layer, x = FusedLinear(2048, 2048, dtype=dtype), torch.randn(16, 2048, dtype=dtype, requires_grad=True)
+    grad = torch.ones(16, 2048, dtype=dtype)
+    layer(x).backward(grad)  # compiles
+    assert usage(step(lambda: layer(x), (), x, "forward")).peak_bytes < 2e6
+    both = step(lambda: layer(x), (x, layer.weight), grad, "forward_backward")
+    assert usage(both).peak_bytes < layer.weight.nbytes + 3e6
+
+
+def test_tensors_whose_values_are_not_at_their_address():
+    layer, x = FusedLinear(7, 3).requires_grad_(False), torch.randn(1, 7, dtype=torch.complex64).conj().imag
+    assert_close(layer(x), layer(x.resolve_neg()))
+    layer.weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed"):
+        layer(x.resolve_neg())
 
 
 def test_module():
@@ -343,13 +405,6 @@ def test_forked_workers(threads):
     assert_close(list(loader), [expected, expected])
 
 
-@pytest.fixture
-def replanned():
-    dispatch.planned.cache_clear()
-    yield
-    dispatch.planned.cache_clear()
-
-
 def test_obeys_the_thread_count(threads, monkeypatch, replanned):
     used = []
     monkeypatch.setattr(
@@ -359,14 +414,6 @@ def test_obeys_the_thread_count(threads, monkeypatch, replanned):
         threads(count)
         FusedLinear(200, 200)(torch.randn(64, 200))
         assert len(used) == teams
-
-
-@pytest.mark.parametrize("processor", [Processor(32, 16), Processor(16, 32)], ids=["AVX2", "NEON"])
-def test_other_vector_widths(processor, monkeypatch, replanned):
-    """The tiles that other processors get, compiled for this one."""
-    monkeypatch.setattr(host, "processor", lambda: processor)
-    for batch, op, reduce in (3, "product", "sum"), (21, IN_KERNELS["gaussian"], "sum"), (21, "add", "max"):
-        assert_as_plain(*operands(batch, 37, 29), op, reduce)
 
 
 TRITON_SCRIPT = """

@@ -9,10 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_fused import assert_as_plain, operands, plain, results
 from torch import func
+from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from linearbench.layers import broadcast_reduce
+from linearbench.kernels.cpu import launch
+from linearbench.layers import broadcast_reduce, execution_path
 
 LEAVES = (
     *("x", "w", "(x > 0)", "(w > 0)", "(x >= w)", "(3 * (x > 0).long())", "(w > 1).int()"),
@@ -21,6 +23,7 @@ LEAVES = (
 FORMS = (
     *("({} + {})", "({} * {})", "({} - {})", "({} & {})", "({} | {})", "torch.maximum({}, {})"),
     *("(~{} + {})", "(0.3 * {} + {})", "torch.where(x > w, {}, {})", "(200 * {} + {})", "({} == {})"),
+    *("((0.3 * {}).tanh() * {})", "({} ^ {})", "({} / (2 + {} ** 2))", "({}.clamp(0, 1) - 3 * {})"),
 )
 EXPRESSIONS = st.recursive(
     st.sampled_from(LEAVES),
@@ -40,7 +43,7 @@ def test_booleans_and_integers_keep_their_arithmetic(op, expected):
     assert broadcast_reduce(torch.ones(1, 2), torch.ones(1, 2), op).item() == expected
 
 
-@settings(max_examples=20)
+@settings(max_examples=30)
 @given(EXPRESSIONS, st.sampled_from([torch.float32, torch.float64]))
 def test_expressions_of_mixed_dtypes(text, dtype):
     op, (x, weight) = eval(f"lambda x, w: {text} * (x - w)", {"torch": torch}), operands(3, 5, 4, dtype)
@@ -49,7 +52,7 @@ def test_expressions_of_mixed_dtypes(text, dtype):
     except (RuntimeError, TypeError):  # torch has no such operation for these dtypes
         return
     # Tight enough to show a float32 or half constant in a float64 op.
-    tolerance = 1e-5 if dtype == torch.float32 else 1e-12
+    tolerance = 1e-5 if dtype == torch.float32 or "tanh" in text else 1e-12
     largest = 1 + max(tensor.abs().max().item() for tensor in expected)
     assert_close(results(broadcast_reduce, x, weight, op), expected, rtol=0, atol=tolerance * largest)
 
@@ -95,7 +98,7 @@ def test_an_op_sees_the_callers_context_and_thread():
     local.scale, (x, weight) = 5.0, operands(3, 2, 5)
     assert_as_plain(x, weight, lambda x, w: x * w * variable.get() * getattr(local, "scale", 1.0))
     ours, theirs = (
-        func.grad(lambda x, f=f: f(x, weight, lambda x, w: x * w * variable.get()).sum())(x)
+        func.grad(lambda x, f=f: f(x, weight, lambda x, w: x * w * getattr(local, "scale", 1.0)).sum())(x)
         for f in (broadcast_reduce, plain)
     )
     assert_close(ours, theirs)
@@ -142,3 +145,50 @@ def test_a_first_call_inside_another_op_or_after_the_main_thread(python):
     """
     result = python("-c", script, timeout=120)
     assert result.stdout == "6.0\n", result.stderr
+
+
+def losses(name):
+    return lambda x, w: getattr(functional, name)(*torch.broadcast_tensors(x, w), reduction="none")
+
+
+def zeroed_below(x, w):
+    difference = x - w
+    difference[difference < 0] = 0
+    return difference
+
+
+ACTIVATIONS = ("logsigmoid", "silu", "mish", "gelu", "softshrink", "elu", "hardswish")
+USUAL = {name: lambda x, w, name=name: getattr(functional, name)(x - w) for name in ACTIVATIONS}
+USUAL |= {name: losses(name) for name in ("smooth_l1_loss", "binary_cross_entropy_with_logits")}
+USUAL |= {"abs_": lambda x, w: (x - w).abs_(), "mask": zeroed_below, "pow": lambda x, w: (x.abs() + 1) ** w}
+
+
+@pytest.mark.parametrize("name", USUAL)
+def test_usual_functions_run_in_kernels(device, name):
+    x, weight = operands(3, 19, 4, device=device)
+    assert_as_plain(x, weight, USUAL[name])
+    assert set(execution_path(x, weight, USUAL[name]).values()) == {f"{device} kernel"}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda n: lambda x, w: (x - w * n).abs(), lambda n: lambda x, w: functional.softplus(x - w, n + 17)],
+)
+def test_a_changing_int_needs_no_new_kernel(make):
+    x, weight = operands(3, 19, 4)
+    assert_as_plain(x, weight, make(5))
+    before = launch._compiled.cache_info().misses
+    for n in range(3):
+        assert_as_plain(x, weight, make(n))
+    assert launch._compiled.cache_info().misses == before
+
+
+def test_an_ops_own_jvp_is_not_passed_over():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, value: value.clone())
+        backward = staticmethod(lambda ctx, grad: grad)
+        jvp = staticmethod(lambda ctx, tangent: 2 * tangent)
+
+    x, weight = operands(3, 2, 5)
+    with pytest.raises(ValueError, match=r"Doubled\.jvp"):
+        func.jvp(lambda x: broadcast_reduce(x, weight, lambda x, w: Doubled.apply(x) * w), (x,), (x,))

@@ -1,5 +1,6 @@
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from linearbench.kernels import torch_private
 
@@ -32,3 +33,45 @@ def test_compiler_settings_reach_the_compiler():
         for size in (2, 3, 4):
             function(torch.ones(size))
     assert len(graphs) == 3 and torch_private.is_compiler_loaded()
+
+
+def test_what_is_watching():
+    seen = []
+
+    def look(x):
+        seen.append(torch_private.is_transformed())
+        with torch_private.outside_torch_func():
+            seen.append(torch_private.is_transformed())
+        seen.append(torch_private.may_hook_saved())
+        return x.sum()
+
+    torch.func.grad(look)(torch.ones(1))
+    assert seen == [True, False, False] and torch_private.may_hook_saved()
+    with torch.autograd.forward_ad.dual_level():
+        assert torch_private.is_transformed()
+    with FlopCounterMode(display=False):
+        assert torch_private.is_watched()
+        with torch_private.outside_dispatch_modes():
+            assert not torch_private.is_watched()
+    with torch.profiler.profile():
+        assert torch_private.is_watched()
+
+
+def test_autograds_nodes_and_batches():
+    seen = []
+
+    class Same(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(
+            lambda ctx, grad: seen.append(torch_private.is_batched_gradient(grad)) or grad
+        )
+
+    x = torch.ones(2, requires_grad=True)
+    y = Same.apply(x)
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert seen == [True] and torch_private.function_of(y.grad_fn) is Same
+
+
+def test_decompositions():
+    aten = torch.ops.aten
+    assert {aten.silu.default, aten.gelu.default} <= torch_private.decompositions([aten.gelu]).keys()

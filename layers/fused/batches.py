@@ -19,7 +19,8 @@ class Folding:
         pairs = list(enumerate(zip(self._x[:-2], self._weight[:-2], strict=True)))
         if any(mine != theirs and 1 not in (mine, theirs) for _, (mine, theirs) in pairs):
             raise RuntimeError(
-                f"the leading dimensions of input {tuple(x_shape)} and weight {tuple(weight_shape)} do not broadcast"
+                f"the leading dimensions of input {tuple(x_shape)} and weight {tuple(weight_shape)} "
+                "do not broadcast"
             )
         self._of_x = [dim for dim, (_, theirs) in pairs if theirs == 1]
         self._of_weight = [dim for dim, (mine, theirs) in pairs if mine == 1 and theirs != 1]

@@ -1,7 +1,9 @@
-"""y[b, o] = reduce over k of op(x[b, k], weight[o, k]), with no batch x out x in tensor.
+"""The compiler: a reduction of an elementwise op over broadcast operands, with no cube in memory.
 
-op -> `tracing` -> `program` -> `lowering` -> `cpu` or `cuda` kernels, or else `tiles`.
-`operators` picks among those, and `derivatives` connects them to autograd.
+`recording` notes what an op and its backward call, and torch traces and decomposes that. `lowering` makes
+an `expression` of the graph, and `program` cuts it at its reductions. Given tensors, `dispatch` makes each
+step a `problem`, which goes to `cpu` (LLVM), `cuda` (Triton) or `tiles` (plain torch). `formula` keeps
+an op's programs, and `derivatives` connects them to autograd.
 """
 
 import os

@@ -75,7 +75,7 @@ def _run(
 
 @lru_cache(maxsize=256)
 def kernel(result: Result) -> Any:
-    """A Triton function of (out, winners, numbers, 3 sizes, and each operand that is read with its strides)."""
+    """A Triton function of (out, winners, numbers, 3 sizes, and each operand with its strides)."""
     parameters = [f"p{n}, " + ", ".join(f"s{n}_{int(axis)}" for axis in Axis) for n in _positions(result)]
     body = "".join(
         f"    {line}\n" for line in _body(result.mapped(partial(expanded, instructions=_INSTRUCTIONS)))

@@ -1,5 +1,6 @@
 """Autograd, forward-mode and vmap rules. The derivative of a program is another program."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from linearbench.kernels import operators, torch_private
 from linearbench.kernels.expression import HALF_TYPES
 from linearbench.kernels.formula import Formula, Term, term_of
 from linearbench.kernels.problem import Reduction
+from linearbench.kernels.program import Program
+
+_BAND_ELEMENTS = 1 << 19
 
 
 def computed_in(dtype: torch.dtype) -> torch.dtype:
@@ -37,6 +41,8 @@ class _Reduce(torch.autograd.Function):
     def forward(*args: Any) -> tuple[Tensor, ...]:
         x, weight, bias, term, reduction, with_winners = args
         program = term.program(reduction, bias is not None, with_winners)
+        if reduction == Reduction.LOGSUMEXP:
+            return (_in_bands(program, x, weight, term.numbers),)
         return tuple(operators.run(program, (x, weight) if bias is None else (x, weight, bias), term.numbers))
 
     @staticmethod
@@ -130,6 +136,20 @@ class _Derivative(torch.autograd.Function):
         return tuple(part.unflatten(0, leading) for part in _Derivative.apply(formula, *batches)), 0
 
 
+def _in_bands(program: Program, x: Tensor, weight: Tensor, numbers: Sequence[float]) -> Tensor:
+    """A log-sum-exp first stores each output's largest term, so it takes a few rows at a time."""
+    shape = *x.shape[:-1], weight.shape[-2]
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or math.prod(shape) <= _BAND_ELEMENTS:
+        return operators.run(program, (x, weight), numbers)[0]
+    y, rows = (
+        x.new_empty(shape, dtype=computed_in(x.dtype)),
+        max(1, _BAND_ELEMENTS * shape[-2] // math.prod(shape)),
+    )
+    for band, part in zip(x.split(rows, -2), y.split(rows, -2), strict=True):
+        part.copy_(operators.run(program, (band, weight), numbers)[0])
+    return y
+
+
 def _inputs_of_total(ctx: Any) -> list[Tensor]:
     x, weight, *known = ctx.saved_tensors
     features = (
@@ -158,6 +178,7 @@ def _pushed(
     given = [tangent for tangent in tangents if tangent is not None]
     if not given:
         return [zero.clone() for zero in zeros]
+    formula.require_no_own_jvp()
     pullback = formula.pullback(tuple(tangent is not None for tangent in tangents))
     return _pulled(pullback, [*inputs, *zeros], given, (False,) * len(inputs) + (True,) * len(zeros))[
         len(inputs) :

@@ -10,7 +10,7 @@ import torch
 
 
 class Axis(IntEnum):
-    """Of y[batch, row, output] = reduce over feature of op(x[batch, row, feature], w[batch, output, feature])."""
+    """As in y[batch, row, output] = sum of op(x[batch, row, feature], w[batch, output, feature])."""
 
     BATCH = 0
     ROW = 1

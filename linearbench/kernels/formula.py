@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from linearbench.kernels import torch_private
 from linearbench.kernels.apart import apart, on_a_new_thread
@@ -78,6 +79,14 @@ class Formula:
             self._pullbacks[wanted] = apart(self._differentiate, [i for i, flag in enumerate(wanted) if flag])
         return self._pullbacks[wanted]
 
+    def require_no_own_jvp(self) -> None:
+        for function in (own for output in self._outputs for own in _own_functions(output.tensor)):
+            if function.jvp is not torch.autograd.Function.jvp:
+                raise ValueError(
+                    f"forward-mode derivatives come from the op's backward, so {function.__name__}.jvp would "
+                    "be passed over: use reverse mode, or remove it"
+                )
+
     def _differentiate(self, positions: list[int]) -> "Formula":
         recording = self._recording.continued()
         incoming = [StandIn(recording.stand_in(t.shape, t.dtype), axes) for t, axes in self._outputs]
@@ -143,7 +152,7 @@ class Term:
             inputs.append(StandIn(recording.stand_in(column, torch.int32), Y))
             inputs.append(StandIn(recording.stand_in(value.shape[2:], torch.int32), (Axis.FEATURE,)))
             # Torch's derivatives give nothing where no gradient comes in. A user's may.
-            only_at = None if _has_own_backward(value) else 2
+            only_at = None if _own_functions(value) else 2
         with recording:
             if reduction == Reduction.LOGSUMEXP:
                 value = (value - inputs[2].tensor).exp()
@@ -194,13 +203,14 @@ def _meaning(term: Term) -> tuple[str, str]:
     return term.program(Reduction.SUM, False, False).text, repr(term.numbers)
 
 
-def _has_own_backward(value: Tensor) -> bool:
+def _own_functions(value: Tensor) -> list[Any]:
+    """The `autograd.Function`s that it comes from."""
     pending, seen = [value.grad_fn], set()
     while pending:
         if (step := pending.pop()) and step not in seen:
             seen.add(step)
             pending += [earlier for earlier, _ in step.next_functions]
-    return any(isinstance(step, torch.autograd.function.BackwardCFunction) for step in seen)
+    return [torch_private.function_of(step) for step in seen if isinstance(step, BackwardCFunction)]
 
 
 @lru_cache(maxsize=256)

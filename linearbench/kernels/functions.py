@@ -5,7 +5,7 @@ docs/kernels.md states each function's error, and tests/test_kernel_functions.py
 """
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -169,7 +169,7 @@ def _parts(constant: Fraction, count: int, like: Expr) -> list[float]:
     return parts
 
 
-def _polynomial(x: Expr, table: dict[int, Sequence[float]]) -> Expr:
+def _polynomial(x: Expr, table: Mapping[int, Sequence[float]]) -> Expr:
     *lower, highest = table[_FORMATS[x.dtype].bits]
     total = x.like(highest)
     for coefficient in reversed(lower):

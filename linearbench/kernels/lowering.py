@@ -11,10 +11,11 @@ from torch import Tensor, fx
 from linearbench.kernels.expression import COMPARISONS, FLOATS, Axis, Expr, literal, node, where
 from linearbench.kernels.problem import Reduction
 
+aten = torch.ops.aten
 _LITERALS = (0, 1, -1, 2, 0.5)  # worth compiling in; any other number may be about to change
 _LARGEST_UNROLLED_POWER = 16
-_TYPES = (torch.bool, torch.int32, torch.int64, *FLOATS)  # whose arithmetic the kernels have
-_SAME_VALUES = {"alias", "clone", "detach", "expand", "lift_fresh_copy", "permute", "squeeze", "unsqueeze"}
+_SAME_VALUES = {"alias", "clone", "detach", "lift_fresh_copy", "expand", "permute", "squeeze", "unsqueeze"}
+_SAME_VALUES |= {"_to_copy", "convert_element_type", "scalar_tensor"}  # in another dtype
 
 
 class Reduced(NamedTuple):
@@ -46,42 +47,49 @@ class Lowering:
         return [self._values[output] for output in graph.output_node().args[0]]  # type: ignore[index, union-attr]
 
     def _call(self, call: fx.Node) -> Expr:
-        name, result, first = _name(call), _example(call), call.args[0]
+        name, dtype, args = _name(call), _example(call).dtype, call.args
         if name in _SAME_VALUES or (name in ("view", "slice") and self._keeps_axes(call)):
-            return self._argument(first, result.dtype)
-        if name in ("_to_copy", "convert_element_type", "scalar_tensor"):
-            return self._argument(first, result.dtype)
+            return self._argument(args[0], dtype)
         if name in ("copy", "full", "full_like", "fill"):
-            return self._argument(call.args[1], result.dtype)
+            return self._argument(args[1], dtype)
         if name in ("empty", "empty_permuted", "empty_strided"):  # about to be filled
-            return literal(0, result.dtype)
+            return literal(0, dtype)
+        if name == "index_put" and _fills_a_mask(call):
+            return where(
+                self._argument(call.all_input_nodes[1], torch.bool),
+                *(self._argument(args[n], dtype) for n in (2, 0)),
+            )
         if name == "sum":
             return self._sum(call)
         if torch.Tag.pointwise not in call.target.tags and name not in _FLOAT_RULES:  # type: ignore[union-attr]
             raise _not_elementwise(call)
-        dtype = _computed_in(call)
-        known = dtype in _TYPES and call.kwargs.keys() <= {"alpha"}
-        rule = known and (_RULES.get(name) or (dtype in FLOATS and _FLOAT_RULES.get(name)))
-        if not rule or (dtype == torch.bool and name not in _ON_TRUTHS):
-            return self._opaque(call)
-        if name == "pow" and isinstance(exponent := call.args[1], int | float):
-            if (unrolled := _unrolled_power(self._argument(first, dtype), exponent)) is not None:
-                return unrolled
-        if call.target is torch.ops.aten.mul.Scalar and call.args[1] in range(_LARGEST_UNROLLED_POWER + 1):
-            return rule(
-                self._argument(first, dtype), literal(call.args[1], dtype)
-            )  # from such a power's derivative
+        return self._special_case(call) or self._by_rule(call) or self._opaque(call)
+
+    def _special_case(self, call: fx.Node) -> Expr | None:
+        """A small power is a few products. Its derivative's factor is compiled in, and can leave a sum."""
+        dtype = _example(call).dtype
+        if dtype not in FLOATS or not isinstance(number := call.args[-1], int | float):
+            return None
+        if call.target is aten.pow.Tensor_Scalar:
+            return _unrolled_power(self._argument(call.args[0], dtype), number)
+        if call.target is aten.mul.Scalar and number in range(_LARGEST_UNROLLED_POWER + 1):
+            return self._argument(call.args[0], dtype) * number
+        return None
+
+    def _by_rule(self, call: fx.Node) -> Expr | None:
+        name, dtype = _name(call), _computed_in(call)
+        rule = _RULES_BY_DTYPE.get(dtype, {}).get(name)
+        if rule is None or call.kwargs.keys() - {"alpha"}:
+            return None
         types = [torch.bool if name == "where" else dtype, *[dtype] * (len(call.args) - 1)]
-        args = [
-            None if arg is None else self._argument(arg, own)
-            for arg, own in zip(call.args, types, strict=True)
-        ]
+        pairs = zip(call.args, types, strict=True)
+        args = [None if arg is None else self._argument(arg, own) for arg, own in pairs]
         return rule(*args, **{key: self._argument(value, dtype) for key, value in call.kwargs.items()})
 
     def _argument(self, value: Any, dtype: torch.dtype) -> Expr:
         if isinstance(value, fx.Node):
             if value.op == "get_attr":  # a number that a decomposition made a tensor of
-                return self._argument(_example(value).constant.item(), dtype)  # type: ignore[attr-defined]
+                return self._argument(getattr(value.graph.owning_module, str(value.target)).item(), dtype)
             return self._values[value].to(dtype)
         if value in _LITERALS or not math.isfinite(value) or float(value) != value:
             return literal(value, dtype)
@@ -137,6 +145,14 @@ def _not_elementwise(call: fx.Node) -> ValueError:
     return ValueError(f"op must be elementwise, but it calls {call.target}")
 
 
+def _fills_a_mask(call: fx.Node) -> bool:
+    """Whether it is `tensor[mask] = number`."""
+    examples: Any = fx.map_arg(call.args, _example)
+    tensor, indices, value, *accumulates = examples
+    is_one_mask = [getattr(index, "dtype", None) for index in indices] == [torch.bool]
+    return is_one_mask and indices[0].shape == tensor.shape and value.numel() == 1 and not any(accumulates)
+
+
 def _computed_in(call: fx.Node) -> torch.dtype:
     """The dtype that torch converts the arguments to."""
     examples = [_example(arg) if isinstance(arg, fx.Node) else arg for arg in call.args]
@@ -169,6 +185,11 @@ def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
     return x if high is None else x.apply("minimum", high)
 
 
+def _shrink_backward(grad: Expr, x: Expr, edge: Expr) -> Expr:
+    """torch has no decomposition of it."""
+    return where(abs(x).apply("le", edge), 0, grad)
+
+
 def _applies(op: str) -> Callable[..., Expr]:
     return lambda first, *others: first.apply(op, *others)
 
@@ -195,10 +216,11 @@ _FLOAT_RULES: dict[str, Callable[..., Expr]] = {
     **{name: _applies(name) for name in ("log", "log2", "log10", "log1p", "sin", "cos", "tan")},
     "reciprocal": lambda x: x.like(1) / x,
     "rsqrt": lambda x: x.like(1) / x.apply("sqrt"),
-    # torch has no decomposition of these two.
-    **dict.fromkeys(
-        ("softshrink_backward", "hardshrink_backward"),
-        lambda grad, x, edge: where(abs(x).apply("le", edge), 0, grad),
-    ),
+    **dict.fromkeys(("softshrink_backward", "hardshrink_backward"), _shrink_backward),
     "isinf": lambda x: abs(x).eq(math.inf),
+}
+_RULES_BY_DTYPE = {
+    torch.bool: {name: _RULES[name] for name in _ON_TRUTHS},
+    **dict.fromkeys((torch.int32, torch.int64), _RULES),
+    **dict.fromkeys(FLOATS, _RULES | _FLOAT_RULES),
 }

@@ -12,11 +12,8 @@ from linearbench.kernels.program import Program, from_text
 LIBRARY = torch.library.Library("linearbench", "DEF")
 LIBRARY.define("run(Tensor[] inputs, str program, float[] numbers) -> Tensor[]")
 # The vmap behind `is_grads_batched` loops over any operator that has no lists of tensors.
-_SLOTS = 12
-LIBRARY.define(
-    f"run_one(str program, float[] numbers, int output, {', '.join(f'Tensor? t{n}=None' for n in range(_SLOTS))})"
-    " -> Tensor"
-)
+_INPUTS = ", ".join(f"Tensor? input{n}=None" for n in range(16))
+LIBRARY.define(f"run_one(str program, float[] numbers, int output, {_INPUTS}) -> Tensor")
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 

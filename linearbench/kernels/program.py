@@ -121,7 +121,7 @@ def _result(output: Output) -> Result:
 
 
 def _factored(term: Expr) -> tuple[float, Expr]:
-    """The signs and small whole factors of a product, which can wait until after the sum, and the rest of it."""
+    """A product's signs and small whole factors, which can wait until after the sum, and the rest."""
     if term.op == "literal" and 1 <= abs(term.detail) < math.inf:
         return term.detail, term.like(1)
     if term.op == "neg":

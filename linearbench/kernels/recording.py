@@ -131,12 +131,10 @@ class Recording(torch_private.TorchDispatchMode):
         return result
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
-        if func in _TAKE_NUMBERS and isinstance(args[1], int | float):
-            if getattr(args[0], "dtype", None) in FLOATS:
-                first, number = self.source(args[0]), self._number(args[1], (), args[0].dtype)
-                if func is aten.rsub.Scalar and len(args) > 2:  # its twin takes alpha by name
-                    args, kwargs = args[:2], {"alpha": args[2]}
-                return Call(func.overloadpacket.Tensor, (first, number), self._keywords(kwargs))
+        takes_number = func in _TAKE_NUMBERS and len(args) == 2 and isinstance(args[1], int | float)
+        if takes_number and getattr(args[0], "dtype", None) in FLOATS:
+            first, number = self.source(args[0]), self._number(args[1], (), args[0].dtype)
+            return Call(func.overloadpacket.Tensor, (first, number), self._keywords(kwargs))
         return Call(func, self._encoded(args), self._keywords(kwargs))
 
     def _keywords(self, kwargs: dict[str, Any]) -> tuple[tuple[str, Any], ...]:

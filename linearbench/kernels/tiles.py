@@ -44,7 +44,7 @@ def _run(
         targets = [_on_all_axes(next(remaining), array, problem) for array in problem.outputs(result)]
         steps = _tile_sizes(problem, result)
         for tile in _tiles(problem, (Axis.BATCH, *result.axes), steps):
-            totals, winners = [], []
+            totals, winners = list[Tensor](), list[Tensor]()
             if result.over is not None:
                 pieces = (tile | piece for piece in _tiles(problem, [result.over], steps))
                 reducer = _summed if result.reduction == Reduction.SUM else _best
@@ -58,6 +58,7 @@ def _run(
 def _summed(
     result: Result, pieces: Iterator[Tile], views: Sequence[Tensor], numbers: Sequence[float]
 ) -> tuple[list[Tensor], list[Tensor]]:
+    assert result.over is not None
     totals: list[Tensor] = []
     for piece in pieces:
         parts, shape = [_part(view, piece) for view in views], _shape(piece)
@@ -86,10 +87,11 @@ def _summed(
 def _best(
     result: Result, pieces: Iterator[Tile], views: Sequence[Tensor], numbers: Sequence[float]
 ) -> tuple[list[Tensor], list[Tensor]]:
+    assert result.over is not None
     (whole,) = pieces
     values = _evaluated(result.terms, [_part(view, whole) for view in views], numbers)
     pick = torch.max if result.reduction == Reduction.MAX else torch.min
-    found = [pick(value.expand(_shape(whole)), result.over, keepdim=True) for value in values]  # type: ignore[call-overload]
+    found = [pick(value.expand(_shape(whole)), result.over, keepdim=True) for value in values]
     return [own.values for own in found], [found[0].indices]
 
 

@@ -16,7 +16,8 @@ from torch.utils._python_dispatch import _disable_current_modes as outside_dispa
 
 __all__ = ["TorchDispatchMode", "outside_dispatch_modes", "outside_torch_func"]
 
-may_hook_saved = torch._C._autograd._saved_tensors_hooks_is_enabled  # torch.func forbids it
+# torch.func forbids it.
+may_hook_saved = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 _has_transforms = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -32,6 +33,11 @@ def is_transformed() -> bool:
 def is_watched() -> bool:
     """Whether a tracer, a dispatch mode or the profiler expects to see each operator."""
     return bool(_dispatch_modes()) or _is_jit_tracing() or _is_profiling()
+
+
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` that made a node of autograd's graph."""
+    return node._forward_cls
 
 
 def decompositions(also: list[Any]) -> dict[Any, Any]:

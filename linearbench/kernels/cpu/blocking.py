@@ -14,6 +14,7 @@ from linearbench.kernels.problem import Problem, Reduction
 # Cycles.
 _PER_THREAD = 12_000  # with less to do, waking a thread costs more than it saves
 _NEW_TASK, _NEW_OUTPUT_ROW = 200, 40
+_SMALLEST_TASK = 4000
 _JOINING = 200_000  # the pieces of a split sum, in torch
 
 # Bytes.
@@ -53,13 +54,16 @@ def blocked(problem: Problem, draft: Draft, threads: int) -> Schedule | None:
     tasks = {_Extents(*map(_even_piece, sizes, cut, multiples)) for cut in cuts}
     cycles, task = min((_cycles(draft, batch, sizes, own, threads), own) for own in tasks)
 
-    per_pass = min(sizes.swept, task.swept) // kernel.width
+    passes = min(sizes.swept, task.swept) // kernel.width  # over each held tile
+    prefetches = (
+        pieces_of(kernel.tile[0], passes) if kernel.roles.is_dot and passes > 1 else int(draft.streams)
+    )
     kernel = replace(
         kernel,
         is_ragged=not kernel.roles.is_dot and sizes.swept % kernel.width > 0,
         has_tail=sizes.depth % kernel.step > 0,
         in_blocks=min(task.depth, sizes.depth) > block.depth,
-        prefetches=pieces_of(kernel.tile[0], per_pass) if kernel.roles.is_dot else int(draft.streams),
+        prefetches=prefetches,
     )
     return Schedule(kernel, _with_buffers(kernel, task, block.depth, threads), cycles)
 
@@ -69,7 +73,9 @@ def at_winners(problem: Problem, kernel: Kernel, threads: int) -> Schedule | Non
     held, features, depth = (problem.sizes[axis] for axis in kernel.roles[:3])
     cycles = problem.sizes[Axis.BATCH] * held * (2 * depth + features / 4)
     threads, pitch = _worth_waking(threads, cycles), rounded_up(features, 16) + 16
-    height = kernel.lanes if kernel.roles.held == Axis.OUTPUT else 1
+    height = rounded_up(
+        pieces_of(_SMALLEST_TASK, depth + pitch), kernel.lanes if kernel.roles.held == Axis.OUTPUT else 1
+    )
     one_term = height * pitch * kernel.dtype.itemsize
     all_terms = one_term * len(kernel.results[0].terms)
     if threads * all_terms > _ALL_BUFFERS:

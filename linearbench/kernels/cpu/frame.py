@@ -1,7 +1,7 @@
 """A kernel's arguments: how Python packs them, and how generated code reads them and shares out tasks."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -31,11 +31,11 @@ class View(NamedTuple):
     """A tensor or a buffer, in generated code."""
 
     dtype: torch.dtype
-    strides: dict[Axis, Index | int]  # the int 1 if it is known to be contiguous
+    strides: Mapping[Axis, Index | int]  # the int 1 if it is known to be contiguous
     address: Callable[[Place], Index]
 
 
-def strided(base: Index, dtype: torch.dtype, strides: dict[Axis, Index | int], origin: Place) -> View:
+def strided(base: Index, dtype: torch.dtype, strides: Mapping[Axis, Index | int], origin: Place) -> View:
     def address(place: Place) -> Index:
         offsets = (place[axis] * stride for axis, stride in strides.items())
         return sum((offset * dtype.itemsize for offset in offsets), base)

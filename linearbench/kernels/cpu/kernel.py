@@ -88,7 +88,7 @@ class _Task:
             views = {expr: self._in_rows(base, held, first, deep) for expr, base in self._held.items()}
             self._stage(views, block, depth)
             return views
-        strides: dict[Axis, Index | int] = {depth: kernel.staged_rows, held: 1 + kernel.in_pairs}
+        strides = {depth: kernel.staged_rows, held: 1 + kernel.in_pairs}
         origin = {held: first, depth: deep.start}
         views = {
             expr: strided(base, kernel.staged_dtype, strides, origin) for expr, base in self._held.items()
@@ -124,7 +124,7 @@ class _Task:
                         for row in rows
                     )
                     rows = [e.trunc(row, e.vector(torch.bfloat16)) for row in bits]
-                vector = rows[0] if len(rows) == 1 else e.interleaved(*rows, count=2 * e.lanes)
+                vector = rows[0] if len(rows) == 1 else e.interleaved(rows[0], rows[1], 0, 2 * e.lanes)
                 e.write(vector, view.address(cells[0].place))
 
         if views:
@@ -140,14 +140,14 @@ class _Task:
         return strided(base, self._kernel.staged_dtype, strides, {axis: first, depth: deep.start})
 
     def _for_tile(self, base: Index, column: Index, deep: Span) -> View:
-        """A swept buffer, as the tile at `column` sees it. A panel has one tile's columns, step after step."""
+        """A swept buffer, as the tile at `column` sees it. A panel is a tile's columns, step by step."""
         kernel, (_, swept, depth, _) = self._kernel, self._kernel.roles
         if kernel.roles.is_dot:
             return self._in_rows(base, swept, self._first_column(), deep)
         panel = (
             (column - self._spans[swept].start) * self._blocking.block_depth * kernel.staged_dtype.itemsize
         )
-        strides: dict[Axis, Index | int] = {depth: kernel.width, swept: 1 + kernel.in_pairs}
+        strides = {depth: kernel.width, swept: 1 + kernel.in_pairs}
         return strided(base + panel, kernel.staged_dtype, strides, {swept: column, depth: deep.start})
 
     def _in_panels(self, base: Index, deep: Span) -> View:

@@ -16,11 +16,14 @@ _GATHER, _SCATTER, _TRANSPOSE, _FROM_MEMORY = 40, 90, 8, 4  # a vector
 _NEW_TILE, _NEW_ROW = 20, 4
 _ACROSS_LANES = 6  # to add up one total of a dot product
 _LATENCY = 8  # the fewest instructions in a step that keep the processor busy
+_OVERLAPPED_STEPS = 16  # a tile with no more runs beside the next
+_PER_LOAD, _PER_STEP, _JUMBLED = 0.2, 2, 12
 _CONVERTING = {torch.float16: 1, torch.bfloat16: 2}
 
 _MASK_REGISTERS = 8
 _LONGEST_STEP = 160  # instructions: a long term has enough to do in a small tile, which compiles sooner
 _FAR_APART = 512  # bytes from row to row, from which the rows of a block push each other out of the cache
+_PAGE, _CACHES = 4096, 24 << 20  # bytes
 EXACT_ROWS = 8  # a tile for more rows serves a range of them
 STREAMED_ROWS = 16  # so many can still be read in place
 
@@ -99,29 +102,39 @@ class Tiling:
                 yield height, across
 
     def _cycles(self, height: int, across: int, held: _Reading, swept: _Reading) -> float | None:
-        terms, is_dot, lanes = self._terms, self._roles.is_dot, self._kernel.lanes
-        down, cells = self._pieces(self._roles.held, height), height * across
-        if self._streams(swept) and down > 1:
+        """In all the tiles. None if this tile cannot read its operands that way."""
+        terms, roles, cells = self._terms, self._roles, height * across
+        down = self._pieces(roles.held, height)
+        if self._streams(swept) and (down > 1 or terms.totals_beside):
             return None
-        if (
-            swept.staged and not is_dot and self._is_wide()
-        ):  # it is fetched a short piece of each row at a time
-            swept = swept._replace(per_use=2 * _FROM_MEMORY / down)
-        work = terms.work + sum(self._loading(expr) for expr in terms.other_operands)
+        work = terms.work + sum(map(self._loading, terms.other_operands))
+        busy = cells * work + height * held.per_use + across * swept.per_use
+        if swept.staged and not roles.is_dot and self._is_wide():
+            busy += 2 * across * _FROM_MEMORY / down  # it is fetched a short piece of each row at a time
         # A vector that straddles two cache lines counts twice, and so does one from the L2 cache.
-        per_vector = 2 if self._depth * self._itemsize % self._processor.vector_bytes else 1
-        loads = height * len(terms.held.parts) * (per_vector if is_dot else 1) + 2 * across * len(
-            terms.swept.parts
+        straddles = roles.is_dot and self._depth * self._itemsize % self._processor.vector_bytes > 0
+        loads = height * len(terms.held.parts) * (1 + straddles) + 2 * across * len(terms.swept.parts)
+        steps = self._pieces(roles.depth, self._kernel.step)
+        step = max(busy, loads, _LATENCY if steps > _OVERLAPPED_STEPS else 0) + _PER_LOAD * loads + _PER_STEP
+        step += (
+            sum(
+                count
+                for count, is_long in zip((height, across), self._jumbled(), strict=True)
+                if is_long and count > 1
+            )
+            * _JUMBLED
         )
-        step = (
-            max(cells * work + height * held.per_use + across * swept.per_use, _LATENCY, loads)
-            + 0.15 * loads
-            + 0.5
+        tiles = down * self._pieces(roles.swept, across * (1 if roles.is_dot else self._kernel.lanes))
+        return tiles * (steps * step + cells * self._finishing() + _NEW_TILE)
+
+    def _jumbled(self) -> tuple[bool, bool]:
+        """For `held` and `swept`: whether it is many short rows, which main memory gives best one by one."""
+        row = self._depth * self._itemsize
+        held, swept = (
+            self._roles.is_dot and row < _PAGE // 2 and size * row > _CACHES
+            for size in (self._held, self._swept)
         )
-        tiles = down * self._pieces(self._roles.swept, across * (1 if is_dot else lanes))
-        return tiles * (
-            self._pieces(self._roles.depth, self._kernel.step) * step + cells * self._finishing() + _NEW_TILE
-        )
+        return held and self._swept <= 4, swept and self._held <= 4
 
     def _pieces(self, axis: Axis, step: int) -> float:
         if axis == Axis.ROW and self._sizes[axis] > EXACT_ROWS:  # on average, half of the last is wasted
