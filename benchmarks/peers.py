@@ -1,11 +1,14 @@
 """The layers of the `kernels` preset: our kernel for each op, and other ways to get its result."""
 
+import ctypes
 from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from linearbench.kernels import torch_private
 from linearbench.kernels.formula import NAMED_OPS, Op
 from linearbench.layers import broadcast_reduce
 
@@ -21,26 +24,33 @@ class Peer(nn.Module):
         return self.function(x, self.weight)
 
 
+class _Packed(nn.Linear):
+    """oneDNN, with the weight reordered beforehand, as inference engines keep it."""
+
+    _packed_from: object = None
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if torch.is_grad_enabled():  # only its forward pass is raced
+            return super().forward(input)
+        # A look that costs next to nothing. If it missed new weights, the run's check would fail the case.
+        source = input.shape, weight.data_ptr(), ctypes.string_at(weight.data_ptr(), min(weight.nbytes, 1024))
+        if source != self._packed_from:
+            self._packed_from = source
+            self._product = torch_private.packed_product(weight, input.shape[:-1].numel())
+        return self._product(input, self.bias)
+
+
 def _layer(function: Function) -> Callable[[int, int], Peer]:
     return partial(Peer, function=function)
 
 
-def _ours(op: str | Op, reduce: str = "sum") -> Callable[[int, int], Peer]:
-    return _layer(partial(broadcast_reduce, op=op, reduce=reduce))
-
-
-def _compiled(op: Op, reduce: str = "sum") -> Callable[[int, int], Peer]:
-    def plain(x: Tensor, weight: Tensor) -> Tensor:
-        values = op(x.unsqueeze(1), weight)
-        # amax compiles to faster code than max(dim) does, with or without its backward.
-        return values.sum(-1) if reduce == "sum" else values.amax(-1)
-
-    return _layer(torch.compile(plain, dynamic=False))
-
-
-def _squared_hinge(x: Tensor, w: Tensor) -> Tensor:
-    """Stands for a user's op: nothing in the kernels knows of it."""
-    return torch.relu(x - 0.3 * w).square()
+def _ours_and_compiled(op: str | Op, reduce: str = "sum") -> list[Callable[[int, int], Peer]]:
+    function = NAMED_OPS[op] if isinstance(op, str) else op
+    # amax compiles to faster code than max(dim) does, with or without its backward.
+    reduction = torch.amax if reduce == "max" else getattr(torch, reduce)
+    compiled = torch.compile(lambda x, weight: reduction(function(x.unsqueeze(1), weight), -1), dynamic=False)
+    return [_layer(partial(broadcast_reduce, op=op, reduce=reduce)), _layer(compiled)]
 
 
 def _tropical(x: Tensor, weight: Tensor) -> Tensor:
@@ -53,11 +63,19 @@ def _tropical(x: Tensor, weight: Tensor) -> Tensor:
     return torch.from_numpy(maxplus_matmul_2d(weight.detach().numpy(), x.T.contiguous().numpy())).T
 
 
-l1, sqdist, max_plus, user_op = _ours("l1"), _ours("sqdist"), _ours("add", "max"), _ours(_squared_hinge)
-compiled_product, compiled_l1, compiled_sqdist = (
-    _compiled(NAMED_OPS[op]) for op in ("product", "l1", "sqdist")
-)
-compiled_max_plus, compiled_user_op = _compiled(NAMED_OPS["add"], "max"), _compiled(_squared_hinge)
+packed_product = _Packed
+l1, compiled_l1 = _ours_and_compiled("l1")
+sqdist, compiled_sqdist = _ours_and_compiled("sqdist")
+max_plus, compiled_max_plus = _ours_and_compiled("add", "max")
+logsumexp, compiled_logsumexp = _ours_and_compiled("add", "logsumexp")
+# Nothing in the kernels knows of these.
+user_op, compiled_user_op = _ours_and_compiled(lambda x, w: torch.relu(x - 0.3 * w).square())
+tanh, compiled_tanh = _ours_and_compiled(lambda x, w: torch.tanh(x * w))
+log, compiled_log = _ours_and_compiled(lambda x, w: torch.log(1 + (x - w).abs()))
+sin, compiled_sin = _ours_and_compiled(lambda x, w: torch.sin(x * w))
+gelu, compiled_gelu = _ours_and_compiled(lambda x, w: functional.gelu(x - w))
+power, compiled_power = _ours_and_compiled(lambda x, w: (x - w).abs() ** 1.5)
+
 cdist_l1 = _layer(partial(torch.cdist, p=1))
 cdist_sqdist = _layer(lambda x, w: torch.cdist(x, w, compute_mode="donot_use_mm_for_euclid_dist").square())
 tropical_max_plus = _layer(_tropical)

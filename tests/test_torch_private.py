@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -75,3 +76,9 @@ def test_autograds_nodes_and_batches():
 def test_decompositions():
     aten = torch.ops.aten
     assert {aten.silu.default, aten.gelu.default} <= torch_private.decompositions([aten.gelu]).keys()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+def test_packed_product():
+    x, weight, bias = torch.randn(3, 5), torch.randn(4, 5), torch.randn(4)
+    torch.testing.assert_close(torch_private.packed_product(weight, 3)(x, bias), x @ weight.T + bias)

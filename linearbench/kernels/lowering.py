@@ -216,7 +216,8 @@ _FLOAT_RULES: dict[str, Callable[..., Expr]] = {
     **{name: _applies(name) for name in ("log", "log2", "log10", "log1p", "sin", "cos", "tan")},
     "reciprocal": lambda x: x.like(1) / x,
     "rsqrt": lambda x: x.like(1) / x.apply("sqrt"),
-    **dict.fromkeys(("softshrink_backward", "hardshrink_backward"), _shrink_backward),
+    "softshrink_backward": _shrink_backward,
+    "hardshrink_backward": _shrink_backward,
     "isinf": lambda x: abs(x).eq(math.inf),
 }
 _RULES_BY_DTYPE = {

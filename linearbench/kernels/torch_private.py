@@ -62,3 +62,14 @@ def is_compiler_loaded() -> bool:
 def changes_arguments(operator: Any) -> bool:
     """Whether an ATen operator works in place, or writes to an `out` argument."""
     return bool(operator._schema.is_mutable)
+
+
+def packed_product(
+    weight: torch.Tensor, rows: int
+) -> Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]:
+    """(x, bias) -> x Wᵀ + b by oneDNN, on a reordered copy of the weight."""
+    packed, product = (
+        torch.ops.mkldnn._reorder_linear_weight(weight, rows),
+        torch.ops.mkldnn._linear_pointwise.default,
+    )
+    return lambda x, bias: product(x, packed, bias, "none", [], "")

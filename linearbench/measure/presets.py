@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from linearbench.results.case import MODES
@@ -29,13 +30,25 @@ _HEADS = ((2048, 1000), (4096, 4096), (9216, 4096))  # ResNet-50; the middle of 
 _TRANSFORMER_MLP = ((768, 3072), (3072, 768))
 
 _PEERS = "linearbench.benchmarks.peers"
-_KERNELS = Sweep(((576, 1024), (4096, 4096), (1237, 709)), (32, 200, 1024), ("forward", "forward_backward"))
+_BOTH_PASSES = ("forward", "forward_backward")
+_SKINNY = (
+    Sweep(((3, 10), (16, 16)), (100_000,), _BOTH_PASSES),
+    Sweep(((2048, 16384), (128, 200_000)), (1,), _BOTH_PASSES),  # too large for the caches
+)
 
 
-def _race(ours: str, *peers: str) -> Sweep:
+def _product_race(sweep: Sweep) -> Iterator[Sweep]:
     """Our kernel is the reference, so that each peer's ratio is our speed-up over it."""
-    reference, *layers = (f"{_PEERS}:{name}" for name in (ours, *peers))
-    return replace(_KERNELS, reference=reference, layers=tuple(layers))
+    sweep = replace(sweep, reference="fused", dtypes=("float32", "bfloat16"))
+    yield replace(sweep, layers=("linear", "conv_1x1_nhwc"))
+    yield replace(sweep, layers=(f"{_PEERS}:packed_product",), modes=("forward",))
+    yield replace(sweep, layers=("linear",), dtypes=("float64",), shapes=sweep.shapes[:2])
+
+
+def _race(op: str, *others: str) -> Iterator[Sweep]:
+    reference, *layers = (f"{_PEERS}:{way}{op}" for way in ("", "compiled_", *others))
+    for shape, batch in ((576, 1024), 32), ((1237, 709), 200), ((5, 12), 50_000), ((128, 100_000), 1):
+        yield Sweep((shape,), (batch,), _BOTH_PASSES, layers=tuple(layers), reference=reference)
 
 
 PRESETS = {
@@ -54,18 +67,17 @@ PRESETS = {
     ),
     "kernels": Preset(
         (
-            replace(
-                _KERNELS,
-                batch_sizes=(1, 8, *_KERNELS.batch_sizes),
-                reference="fused",
-                layers=("linear", "conv_full", "conv_1x1", "conv_1x1_nhwc"),
+            *_product_race(Sweep(((576, 1024), (1237, 709), (4096, 4096)), (1, 8, 64, 512), _BOTH_PASSES)),
+            *_product_race(Sweep(((200, 120),), (1,), _BOTH_PASSES)),
+            *(race for sweep in _SKINNY for race in _product_race(sweep)),
+            *_race("l1", "cdist_"),
+            *_race("sqdist", "cdist_"),
+            *_race("max_plus", "tropical_"),
+            *(
+                race
+                for op in ("logsumexp", "user_op", "tanh", "log", "sin", "gelu", "power")
+                for race in _race(op)
             ),
-            replace(_KERNELS, shapes=((576, 1024),), reference="fused", layers=("broadcast",)),
-            replace(_KERNELS, reference="fused", layers=(f"{_PEERS}:compiled_product",)),
-            _race("l1", "compiled_l1", "cdist_l1"),
-            _race("sqdist", "compiled_sqdist", "cdist_sqdist"),
-            _race("max_plus", "compiled_max_plus", "tropical_max_plus"),
-            _race("user_op", "compiled_user_op"),
         ),
         budget=0.4,
         max_call=2.5,

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from linearbench.report import agreement_text, answer, cliffs, glossary
+from linearbench.report import agreement_text, answer, cliffs, glossary, races
 from linearbench.report.advice import advise, costs
 from linearbench.report.blocks import Table
 from linearbench.report.error_plot import draw_errors
-from linearbench.report.kernels_plot import draw_races
 from linearbench.report.plots import Plot, draw_run
 from linearbench.report.summary import incomplete, remarks
 from linearbench.report.text import Rows, counted, mode_name
@@ -49,9 +48,7 @@ class RunContent:
 
 def describe(record: Record, label: str, plot_folder: Path, order: Sequence[str]) -> RunContent:
     settings = by_setting(record.rows)
-    is_race = (
-        record.options.get("preset") == "kernels" and len({setting.reference for setting in settings}) > 1
-    )
+    is_race = races.is_race(record)
     content = RunContent(
         label=label,
         record=record,
@@ -61,12 +58,16 @@ def describe(record: Record, label: str, plot_folder: Path, order: Sequence[str]
         keys=Table("", ("name", "what it computes"), list(glossary.lines(record).items())),
         advice=_advice(record),
         cliffs=cliffs.sentences(record.rows),
-        plots=[draw_races(record, plot_folder / "kernels.png")]
+        plots=[races.draw(record, plot_folder / "kernels.png")]
         if is_race
         else draw_run(record, plot_folder, order),
         figures=[_figures(rows, record) for rows in settings.values()],
         agreement=[_checks(record)],
     )
+    if is_race:
+        content.advice.insert(
+            0, Table("Each kernel against its peers", races.HEADER, races.table_rows(record))
+        )
     if record.folder and (record.folder / verdicts.FILE_NAME).is_file():
         found, layers = verdicts.load(record.folder / verdicts.FILE_NAME)
         content.agreement.append(_table("The full check", agreement_text.HEADER, agreement_text.rows(found)))

@@ -14,6 +14,7 @@ _KEYS = {
 _WAYS = {
     "compiled_": "torch.compile",
     "cdist_": "torch.cdist",
+    "packed_": "oneDNN, with the weight reordered beforehand",
     "tropical_": "tropical-gemm",
     "": "our kernel",
 }
@@ -23,6 +24,12 @@ _OPS = {
     "sqdist": "the sum of (x - w)²",
     "max_plus": "the maximum of x + w",
     "user_op": "the sum of relu(x - 0.3 w)²",
+    "logsumexp": "the log of the sum of exp(x + w)",
+    "tanh": "the sum of tanh(x·w)",
+    "log": "the sum of log(1 + |x - w|)",
+    "sin": "the sum of sin(x·w)",
+    "gelu": "the sum of gelu(x - w)",
+    "power": "the sum of |x - w| to the power 1.5",
 }
 
 

@@ -47,7 +47,7 @@ class Roster:
             list(FORMULATIONS),
             devices,
             machine.all_cores(),
-            lambda case: lineup.adapt(case) if _is_installed(case.layer) else (),
+            lambda case: lineup.adapt(case) if _can_run(case) else (),
         )
         for case in self.cases:
             if not {case.layer, case.reference} & lost:
@@ -194,5 +194,10 @@ def _rows(exam: Examiner, pool: Probe, shape: Shape) -> tuple[Tensor, Tensor]:
     ).grad
 
 
-def _is_installed(layer: str) -> bool:
-    return layer != "tropical_max_plus" or importlib.util.find_spec("tropical_gemm") is not None
+def _can_run(case: Case) -> bool:
+    """Two peers of the `kernels` preset need a library, which serves only the CPU."""
+    if case.layer == "tropical_max_plus":
+        return case.device == "cpu" and importlib.util.find_spec("tropical_gemm") is not None
+    if case.layer == "packed_product":
+        return case.device == "cpu" and torch.backends.mkldnn.is_available()
+    return True
