@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from linearbench.kernels import torch_private
-from linearbench.kernels.formula import NAMED_OPS, Op
+from linearbench.kernels.formula import Op
+from linearbench.kernels.ops import NAMED_OPS
 from linearbench.layers import broadcast_reduce
 
 Function = Callable[[Tensor, Tensor], Tensor]

@@ -451,10 +451,10 @@ def test_triton_kernels_compile_for_hopper(op, reduce, kind, tmp_path, monkeypat
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from linearbench.kernels import cuda, formula
+    from linearbench.kernels import cuda, ops
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    term = formula.term_of(op, 2, torch.float64 if kind == "fp64" else torch.float32)
+    term = ops.term_of(op, 2, torch.float64 if kind == "fp64" else torch.float32)
     ((result,),) = term.program(Reduction(reduce), True, reduce != "sum").steps
     kernel, pointers = cuda.kernel(result), {"winners": "*i32", "numbers": "*fp64"}
     signature = {

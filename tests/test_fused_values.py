@@ -1,6 +1,7 @@
 """Whatever the op, `broadcast_reduce` equals the plain expression or raises ValueError."""
 
 import contextvars
+import itertools
 import threading
 
 import pytest
@@ -14,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from linearbench.kernels.cpu import launch
-from linearbench.layers import broadcast_reduce, execution_path
+from linearbench.layers import BroadcastReduce, FusedLinear, broadcast_reduce, execution_path
 
 LEAVES = (
     *("x", "w", "(x > 0)", "(w > 0)", "(x >= w)", "(3 * (x > 0).long())", "(w > 1).int()"),
@@ -192,3 +193,74 @@ def test_an_ops_own_jvp_is_not_passed_over():
     x, weight = operands(3, 2, 5)
     with pytest.raises(ValueError, match=r"Doubled\.jvp"):
         func.jvp(lambda x: broadcast_reduce(x, weight, lambda x, w: Doubled.apply(x) * w), (x,), (x,))
+
+
+def test_transforms_under_torch_compile():
+    torch.compiler.reset()
+    layer, x = FusedLinear(7, 5, dtype=torch.float64), torch.randn(4, 7, dtype=torch.float64)
+    gradient = torch.compile(func.grad(lambda x: layer(x).sum()), backend="aot_eager")
+    assert_close(gradient(x), layer.weight.sum(0).expand_as(x))
+    assert_close(
+        torch.compile(lambda x: func.jvp(layer, (x,), (x,))[1], backend="aot_eager")(x), x @ layer.weight.T
+    )
+
+
+@pytest.mark.parametrize("op", ["l1", lambda x, w: x * w * 0.3])
+def test_traced_graphs_give_no_false_tangents(op):
+    layer, x = BroadcastReduce(7, 5, op=op), torch.randn(4, 7)
+    assert_close(torch.jit.trace(layer, x)(x + 1), layer(x + 1))
+    with pytest.raises(RuntimeError, match=r"not a traced graph|functorch"):
+        func.jvp(torch.export.export(layer, (x,)).module(), (x,), (x,))
+
+
+def test_a_vectorized_jacobian_keeps_its_graph():
+    def penalty(function):
+        def of(x, weight):
+            return torch.autograd.functional.jacobian(
+                lambda x: function(x, weight, "sqdist").tanh(), x, True, vectorize=True
+            )
+
+        return results(of, *(tensor / 3 for tensor in pair))
+
+    pair = tuple(operands(2, 3, 4))
+    assert_close(penalty(broadcast_reduce), penalty(plain))
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly")
+def test_an_op_sees_the_callers_torch_settings():
+    (x, weight), learnt = operands(3, 2, 5), torch.tensor(2.0, requires_grad=True)
+    with torch.autograd.detect_anomaly(), torch.device("meta"):
+        assert_close(*(f(x, weight, lambda x, w: torch.atan2(x, 0.3 * w)) for f in (broadcast_reduce, plain)))
+    with torch.autograd.detect_anomaly():
+        assert_as_plain(x, weight, lambda x, w: x * w * learnt.detach())
+    for grad, dtype in itertools.product((True, False), (torch.float64, torch.float32)):
+        torch.set_default_dtype(dtype)
+        with torch.set_grad_enabled(grad):
+            ours, theirs = (
+                f(x, weight, lambda x, w: (x > 0) * 0.1 * w * (1 + torch.is_grad_enabled()))
+                for f in (broadcast_reduce, plain)
+            )
+        assert_close(ours, theirs, rtol=1e-14, atol=1e-14)
+
+
+def test_a_hook_reaches_the_losers_of_a_max():
+    def op(x, w):
+        (product := x * w).register_hook(lambda grad: grad + 0.25)
+        return product
+
+    assert_as_plain(*operands(3, 2, 5), op, "max")
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x, w: x * w + (torch.arange(w.shape[0])[:, None] >= 10),
+        lambda x, w: x * w * (2 if x.requires_grad else 1),
+        lambda x, w: (x + 1j * w).abs(),
+        lambda x, w: with_backward(lambda grad: grad / len(grad))(x * w),
+        lambda x, w: with_backward(lambda grad: grad * float(grad.detach().numpy().max()))(x * w),
+    ],
+)
+def test_what_stand_ins_cannot_show_is_refused(op):
+    with pytest.raises(ValueError, match="op "):
+        results(broadcast_reduce, *operands(3, 2, 20), op)

@@ -49,7 +49,7 @@ def test_what_is_watching():
     torch.func.grad(look)(torch.ones(1))
     assert seen == [True, False, False] and torch_private.may_hook_saved()
     with torch.autograd.forward_ad.dual_level():
-        assert torch_private.is_transformed()
+        assert torch_private.is_transformed() and torch_private.is_in_forward_mode()
     with FlopCounterMode(display=False):
         assert torch_private.is_watched()
         with torch_private.outside_dispatch_modes():
@@ -82,3 +82,8 @@ def test_decompositions():
 def test_packed_product():
     x, weight, bias = torch.randn(3, 5), torch.randn(4, 5), torch.randn(4)
     torch.testing.assert_close(torch_private.packed_product(weight, 3)(x, bias), x @ weight.T + bias)
+
+
+def test_never_compiled():
+    ask = torch_private.never_compiled(lambda: torch.compiler.is_compiling())
+    assert torch.compile(lambda x: (x + 1, ask()), backend="eager")(torch.ones(1))[1] is False

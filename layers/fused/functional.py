@@ -6,10 +6,11 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from linearbench.kernels import derivatives, dispatch
+from linearbench.kernels import derivatives, dispatch, named, torch_private
 from linearbench.kernels.derivatives import computed_in
 from linearbench.kernels.expression import HALF_TYPES
-from linearbench.kernels.formula import NAMED_OPS, Op, term_of
+from linearbench.kernels.formula import Op
+from linearbench.kernels.ops import NAMED_OPS, term_of
 from linearbench.kernels.problem import Reduction
 from linearbench.layers.base import check_operands
 from linearbench.layers.fused.batches import Folding
@@ -122,19 +123,17 @@ def _reduced(
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         if torch.onnx.is_in_onnx_export():  # no runtime has our operators
             return _plain(x, weight, bias, op, reduce)
-        if isinstance(op, str):
-            has_winner = reduce in ("max", "min")
-            return torch.ops.linearbench.reduce(x, weight, bias, op, reduce, has_winner)[: 1 + has_winner]
-        if torch.compiler.is_dynamo_compiling():
-            # A graph break: a compiled graph would not notice when the op's values change.
-            return torch.compiler.disable(_eager)(x, weight, bias, op, reduce, with_winners)
+        if isinstance(op, str) and not torch_private.is_transformed():
+            return named.reduce(x, weight, bias, op, reduce)
+    # Under torch.compile, a graph break: a graph would not notice when the op's values change.
     return _eager(x, weight, bias, op, reduce, with_winners)
 
 
+@torch_private.never_compiled
 def _eager(
     x: Tensor, weight: Tensor, bias: Tensor | None, op: str | Op, reduce: str, with_winners: bool
 ) -> Sequence[Tensor]:
-    term = term_of(op, x.shape[-1], computed_in(x.dtype))
+    term = term_of(op, int(x.shape[-1]), computed_in(x.dtype))  # jit.trace gives sizes as tensors
     return derivatives.reduce(x, weight, bias, term, _REDUCTIONS[reduce], with_winners)
 
 

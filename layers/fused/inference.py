@@ -9,10 +9,11 @@ from torch import Tensor
 from linearbench.kernels import dispatch, operators, torch_private
 from linearbench.kernels.derivatives import computed_in
 from linearbench.kernels.expression import FLOATS
-from linearbench.kernels.formula import term_of
+from linearbench.kernels.ops import term_of
 from linearbench.kernels.problem import Launch, Reduction
 
 
+@torch_private.never_compiled
 def inferred(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """x Wᵀ + b, for plain CPU tensors that nothing differentiates. Otherwise None."""
     operands = (x, weight) if bias is None else (x, weight, bias)

@@ -2,8 +2,8 @@
 
 `recording` notes what an op and its backward call, and torch traces and decomposes that. `lowering` makes
 an `expression` of the graph, and `program` cuts it at its reductions. Given tensors, `dispatch` makes each
-step a `problem`, which goes to `cpu` (LLVM), `cuda` (Triton) or `tiles` (plain torch). `formula` keeps
-an op's programs, and `derivatives` connects them to autograd.
+step a `problem`, which goes to `cpu` (LLVM), `cuda` (Triton) or `tiles` (plain torch). `ops` and
+`formula` keep an op's programs, and `derivatives` connects them to autograd.
 """
 
 import os

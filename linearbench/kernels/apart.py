@@ -31,6 +31,7 @@ def apart(function: Callable[..., T], *args: Any) -> T:
         torch_private.outside_dispatch_modes() if torch_private.is_watched() else nullcontext(),
         torch.inference_mode(False),
         torch.enable_grad(),
+        torch.autograd.set_detect_anomaly(False) if torch.is_anomaly_enabled() else nullcontext(),
         torch.autocast("cpu", enabled=False),
         # In place of the hooks of activation checkpointing.
         saved_tensors_hooks(_same, _same) if torch_private.may_hook_saved() else nullcontext(),

@@ -1,15 +1,16 @@
 """Autograd, forward-mode and vmap rules. The derivative of a program is another program."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from linearbench.kernels import operators, torch_private
 from linearbench.kernels.expression import HALF_TYPES
-from linearbench.kernels.formula import Formula, Term, term_of
+from linearbench.kernels.formula import Formula, Term
 from linearbench.kernels.problem import Reduction
 from linearbench.kernels.program import Program
 
@@ -28,15 +29,14 @@ def reduce(
     A log-sum-exp takes no bias, and its y has the dtype that it is computed in.
     """
     if torch_private.is_transformed():
-        return _Reduce.apply(x, weight, bias, term, reduction, reduction.has_winner)
-    if torch.is_grad_enabled() and (
-        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-    ):
+        return Reduce.apply(x, weight, bias, term, reduction, reduction.has_winner)
+    needs_grad = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    if (needs_grad and torch.is_grad_enabled()) or torch.jit.is_tracing():  # which checks again without grad
         return _PlainReduce.apply(x, weight, bias, term, reduction, reduction.has_winner)
-    return _Reduce.forward(x, weight, bias, term, reduction, with_winners)
+    return Reduce.forward(x, weight, bias, term, reduction, with_winners)
 
 
-class _Reduce(torch.autograd.Function):
+class Reduce(torch.autograd.Function):
     @staticmethod
     def forward(*args: Any) -> tuple[Tensor, ...]:
         x, weight, bias, term, reduction, with_winners = args
@@ -48,13 +48,14 @@ class _Reduce(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         x, weight, _, ctx.term, ctx.reduction, *_ = inputs
-        known = output[:1] if ctx.reduction == Reduction.LOGSUMEXP else output[1:] * ctx.reduction.has_winner
+        known = {Reduction.SUM: (), Reduction.LOGSUMEXP: output[:1]}.get(ctx.reduction, output[1:])
         ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight, *known)
         ctx.save_for_forward(x, weight, *known)
 
     @staticmethod
+    @torch_private.never_compiled
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         if grads[0] is not None:
@@ -66,6 +67,7 @@ class _Reduce(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @torch_private.never_compiled
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         (x, weight, *known), reduction = (inputs := _inputs_of_total(ctx)), ctx.reduction
         dtype = computed_in(x.dtype) if reduction == Reduction.LOGSUMEXP else x.dtype
@@ -74,17 +76,18 @@ class _Reduce(torch.autograd.Function):
         return (tangent if tangents[2] is None else tangent + tangents[2]), *[None] * reduction.has_winner
 
     @staticmethod
+    @torch_private.never_compiled
     def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Any, Any]:
         x, weight, bias, *settings = args
         if in_dims[1] is None and in_dims[0] is not None:  # the samples are just more rows
             x = x.movedim(in_dims[0], -3)
-            flat = _Reduce.apply(
+            flat = Reduce.apply(
                 x.flatten(-3, -2), weight, None if in_dims[2] is not None else bias, *settings
             )
             y, *winners = (part.unflatten(-2, x.shape[-3:-1]).movedim(-3, 0) for part in flat)
         else:
             batches, leading = _as_batches(info, in_dims[:2], (x, weight), (2, 2))
-            flat = _Reduce.apply(*batches, None if in_dims[2] is not None else bias, *settings)
+            flat = Reduce.apply(*batches, None if in_dims[2] is not None else bias, *settings)
             y, *winners = (part.unflatten(0, leading) for part in flat)
         if in_dims[2] is not None:
             y = y + bias.movedim(in_dims[2], 0).reshape(info.batch_size, *[1] * (y.dim() - 2), -1)
@@ -96,11 +99,11 @@ class _PlainReduce(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
-        output = _Reduce.forward(*args)
-        _Reduce.setup_context(ctx, args, output)
+        output = Reduce.forward(*args)
+        Reduce.setup_context(ctx, args, output)
         return output
 
-    backward = _Reduce.backward
+    backward = Reduce.backward
 
 
 class _Derivative(torch.autograd.Function):
@@ -119,10 +122,12 @@ class _Derivative(torch.autograd.Function):
         ctx.save_for_forward(*tensors)
 
     @staticmethod
+    @torch_private.never_compiled
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return None, *_pulled(ctx.formula, ctx.saved_tensors, grads, ctx.needs_input_grad[1:])
 
     @staticmethod
+    @torch_private.never_compiled
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         inputs = ctx.saved_tensors
         outputs = [inputs[0].new_zeros((), dtype=dtype).expand(shape) for shape, dtype in ctx.outputs]
@@ -130,6 +135,7 @@ class _Derivative(torch.autograd.Function):
         return tuple(_pushed(ctx.formula, inputs, outputs, real))
 
     @staticmethod
+    @torch_private.never_compiled
     def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Any, int]:
         formula, *inputs = args
         batches, leading = _as_batches(info, in_dims[1:], inputs, [len(own.axes) for own in formula.inputs])
@@ -164,10 +170,15 @@ def _pulled(
     """A gradient for each `wanted` input, and None for the others."""
     if not any(wanted):
         return [None] * len(wanted)
-    is_followed = torch.is_grad_enabled() or torch_private.is_transformed()
-    found = iter(
-        (_Derivative.apply if is_followed else _Derivative.forward)(formula.pullback(wanted), *inputs, *grads)
-    )
+    if any(map(torch_private.is_batched_gradient, grads)):
+        run: Callable[..., Sequence[Tensor]] = _sample_by_sample
+    else:
+        run = (
+            _Derivative.apply
+            if torch.is_grad_enabled() or torch_private.is_transformed()
+            else _Derivative.forward
+        )
+    found = iter(run(formula.pullback(wanted), *inputs, *grads))
     return [next(found) if flag else None for flag in wanted]
 
 
@@ -180,9 +191,8 @@ def _pushed(
         return [zero.clone() for zero in zeros]
     formula.require_no_own_jvp()
     pullback = formula.pullback(tuple(tangent is not None for tangent in tangents))
-    return _pulled(pullback, [*inputs, *zeros], given, (False,) * len(inputs) + (True,) * len(zeros))[
-        len(inputs) :
-    ]
+    wanted = (False,) * len(inputs) + (True,) * len(zeros)
+    return _pulled(pullback, [*inputs, *zeros], given, wanted)[len(inputs) :]
 
 
 def _as_batches(
@@ -198,40 +208,21 @@ def _as_batches(
     return batches, leading
 
 
-# torch.compile cannot trace a Function that has a jvp, so for a named op it gets this operator.
-operators.LIBRARY.define(
-    "reduce(Tensor x, Tensor weight, Tensor? bias, str op, str reduce, bool with_winners) -> (Tensor, Tensor)"
-)
+# The vmap behind `is_grads_batched` loses a Function's graph, but loops over any operator on single tensors.
+_FORMULAS = WeakValueDictionary[int, Formula]()
+_INPUTS = ", ".join(f"Tensor? input{n}=None" for n in range(16))
+operators.LIBRARY.define(f"derivative(int formula, int output, {_INPUTS}) -> Tensor")
 
 
-def _as_arguments(
-    x: Tensor, weight: Tensor, bias: Tensor | None, op: str, reduce: str, with_winners: bool
-) -> Any:
-    return x, weight, bias, term_of(op, 0, computed_in(x.dtype)), Reduction(reduce), with_winners
+def _sample_by_sample(formula: Formula, *inputs: Tensor) -> list[Tensor]:
+    _FORMULAS[id(formula)] = formula
+    return [
+        torch.ops.linearbench.derivative(id(formula), n, *inputs) for n in range(len(formula.program.outputs))
+    ]
 
 
-def _named(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> tuple[Tensor, Tensor]:
-    if any(other is not None and other.dtype != x.dtype for other in (weight, bias)):
-        raise RuntimeError("expected tensors of the same dtype")
-    with torch.no_grad():
-        y, *winners = _Reduce.forward(*_as_arguments(x, weight, bias, *settings))
-    return y, winners[0] if winners else x.new_empty(0, dtype=torch.int32)
+def _one_sample(formula: int, output: int, *inputs: Tensor | None) -> Tensor:
+    return _Derivative.apply(_FORMULAS[formula], *(tensor for tensor in inputs if tensor is not None))[output]
 
 
-def _named_fake(
-    x: Tensor, weight: Tensor, bias: Tensor | None, op: str, reduce: str, with_winners: bool
-) -> Any:
-    shape = *x.shape[:-1], weight.shape[-2]
-    y = x.new_empty(shape, dtype=computed_in(x.dtype) if reduce == Reduction.LOGSUMEXP else x.dtype)
-    return y, x.new_empty(shape if with_winners else (0,), dtype=torch.int32)
-
-
-def _named_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    _Reduce.setup_context(ctx, _as_arguments(*inputs), output)
-
-
-operators.LIBRARY.impl("reduce", _named, "CompositeExplicitAutograd")
-torch.library.register_fake("linearbench::reduce", _named_fake, lib=operators.LIBRARY)
-torch.library.register_autograd(
-    "linearbench::reduce", _Reduce.backward, setup_context=_named_context, lib=operators.LIBRARY
-)
+operators.LIBRARY.impl("derivative", _one_sample, "CompositeImplicitAutograd")

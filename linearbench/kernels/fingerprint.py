@@ -21,7 +21,10 @@ def fingerprint(op: Any) -> Hashable | None:
     if type(op) is not FunctionType or (names := _global_names(op.__code__)) is None:
         return None
     values = [op.__globals__.get(name, getattr(builtins, name, None)) for name in names]
-    values += [cell.cell_contents for cell in op.__closure__ or ()]
+    try:
+        values += [cell.cell_contents for cell in op.__closure__ or ()]
+    except ValueError:  # a variable that has no value yet
+        return None
     values += [*(op.__defaults__ or ()), *(op.__kwdefaults__ or {}).values()]
     if all(type(v) in (bool, int, float, str) or any(v is known for known in _STATELESS) for v in values):
         # By repr, since 0.0 == -0.0 and 1 == True.

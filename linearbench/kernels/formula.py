@@ -1,17 +1,17 @@
 """An op, as the programs of its reductions and of their derivatives. Autograd finds the derivatives."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
 
 from linearbench.kernels import torch_private
 from linearbench.kernels.apart import apart, on_a_new_thread
 from linearbench.kernels.expression import CUBE, WEIGHT, Axes, Axis, Expr, X, Y, node, operand, walk, where
-from linearbench.kernels.fingerprint import fingerprint
 from linearbench.kernels.lowering import Lowering, Reduced, reduced
 from linearbench.kernels.problem import Reduction
 from linearbench.kernels.program import Output, Program, program_of
@@ -19,12 +19,7 @@ from linearbench.kernels.recording import Boundary, Earlier, Entries, Input, Rec
 
 Op = Callable[[Tensor, Tensor], Tensor]
 
-NAMED_OPS: dict[str, Op] = {
-    "product": lambda x, w: x * w,
-    "l1": lambda x, w: (x - w).abs(),
-    "sqdist": lambda x, w: (x - w).square(),
-    "add": lambda x, w: x + w,
-}
+_WINNERS = 2  # their place among the inputs of a max's or min's total
 
 
 class StandIn(NamedTuple):
@@ -40,6 +35,7 @@ class _Calls(NamedTuple):
     inputs: tuple[Axes, ...]
     outputs: tuple[Earlier, ...]
     only_at: int | None
+    default_dtype: torch.dtype  # of a boolean times a float
 
 
 class Formula:
@@ -71,7 +67,8 @@ class Formula:
         x, weight = (own.tensor for own in self.inputs[:2])
         outputs = tuple(self._recording.source(own.tensor) for own in self._outputs)
         axes = tuple(own.axes for own in self.inputs)
-        return _Calls(tuple(self._recording.entries), (len(x), *weight.shape), axes, outputs, self._only_at)
+        entries, sizes = tuple(self._recording.entries), (len(x), *weight.shape)
+        return _Calls(entries, sizes, axes, outputs, self._only_at, torch.get_default_dtype())
 
     def pullback(self, wanted: tuple[bool, ...]) -> "Formula":
         """(inputs, a gradient for each output) -> the gradients of the `wanted` inputs."""
@@ -91,15 +88,15 @@ class Formula:
         recording = self._recording.continued()
         incoming = [StandIn(recording.stand_in(t.shape, t.dtype), axes) for t, axes in self._outputs]
         pairs = zip(self._outputs, incoming, strict=True)
-        live = [(y.tensor, grad.tensor) for y, grad in pairs if y.tensor.requires_grad]
+        # As edges, not tensors, with which `grad` would take the boundary down while it runs.
+        live = [(get_gradient_edge(y.tensor), grad.tensor) for y, grad in pairs if y.tensor.requires_grad]
         sources = [self.inputs[position] for position in positions]
-        with recording:
+        edges = [get_gradient_edge(source.tensor) for source in sources]
+        with recording, Boundary(recording, in_backward=True):
             grads: Sequence[Tensor | None] = [None] * len(sources)
             if live:
-                ys, gs = zip(*live, strict=True)
-                grads = torch.autograd.grad(
-                    ys, [s.tensor for s in sources], gs, create_graph=True, allow_unused=True
-                )
+                ends, given = zip(*live, strict=True)
+                grads = torch.autograd.grad(ends, edges, given, create_graph=True, allow_unused=True)
             outputs = [
                 StandIn(torch.zeros_like(source.tensor) if grad is None else grad, source.axes)
                 for grad, source in zip(grads, sources, strict=True)
@@ -114,7 +111,7 @@ class Term:
         (rows, outputs, width), recording = sizes, Recording(differentiable)
         x, weight = recording.stand_in((rows, 1, width), dtype), recording.stand_in((outputs, width), dtype)
         with recording:
-            with Boundary(recording):
+            with Boundary(recording), torch.set_grad_enabled(differentiable):
                 value = op(x, weight)
             if not isinstance(value, Tensor) or value.shape not in (x.shape, weight.shape, tuple(sizes)):
                 raise ValueError("op must be elementwise: it must return a tensor of its arguments' shape")
@@ -124,6 +121,8 @@ class Term:
         self._recording, self.numbers = recording, recording.numbers
         self.cube = Formula(recording, [StandIn(x, X), StandIn(weight, WEIGHT)], [StandIn(self._value, CUBE)])
         self.is_repeatable = not recording.drew_random
+        self.has_own_backward = recording.has_hooks or bool(_own_functions(self._value))
+        self.backward_fault = ""
         self._programs: dict[tuple[Any, ...], Program] = {}
         self._totals: dict[Reduction, Formula] = {}
 
@@ -139,6 +138,8 @@ class Term:
         For a log-sum-exp, the third is y. For a max or min, the winners follow, and then 0, 1, 2, ...
         for the features.
         """
+        if self.backward_fault:
+            raise ValueError(self.backward_fault)
         if reduction not in self._totals:
             self._totals[reduction] = apart(self._total, reduction)
         return self._totals[reduction]
@@ -152,55 +153,14 @@ class Term:
             inputs.append(StandIn(recording.stand_in(column, torch.int32), Y))
             inputs.append(StandIn(recording.stand_in(value.shape[2:], torch.int32), (Axis.FEATURE,)))
             # Torch's derivatives give nothing where no gradient comes in. A user's may.
-            only_at = None if _own_functions(value) else 2
+            only_at = None if self.has_own_backward else _WINNERS
         with recording:
             if reduction == Reduction.LOGSUMEXP:
-                value = (value - inputs[2].tensor).exp()
+                value = (value - inputs[-1].tensor).exp()
             elif reduction.has_winner and only_at is None:
-                value = torch.where(inputs[2].tensor == inputs[3].tensor, value, 0)
+                value = torch.where(inputs[_WINNERS].tensor == inputs[-1].tensor, value, 0)
             total = value.sum(-1)
         return Formula(recording, inputs, [StandIn(total, Y)], only_at)
-
-
-def term_of(op: str | Op, width: int, dtype: torch.dtype) -> Term:
-    """The op is called on stand-ins again, unless nothing that it reads can have changed."""
-    if isinstance(op, str):
-        return _named(op, dtype)
-    identity = fingerprint(op)
-    if identity is None:
-        return apart(_vetted, op, width, dtype, torch.is_grad_enabled() or torch_private.is_transformed())
-    slot = _slot(identity, width, dtype)
-    if not slot or not slot[0].is_repeatable:
-        slot[:] = [apart(_vetted, op, width, dtype, True)]
-    return slot[0]
-
-
-@lru_cache(maxsize=256)
-def _slot(*key: Any) -> list[Term]:
-    return []
-
-
-@cache
-def _named(name: str, dtype: torch.dtype) -> Term:
-    return apart(Term, NAMED_OPS[name], (2, 3, 4), dtype, True)
-
-
-def _vetted(op: Op, width: int, dtype: torch.dtype, differentiable: bool) -> Term:
-    # Each axis has a size of its own, by which `Lowering` knows it.
-    rows, outputs, *other = (size for size in (2, 3, 4, 5, 6) if size != width)
-    call = partial(Term, op, dtype=dtype, differentiable=differentiable)
-    term = call((rows, outputs, max(width, 1)))
-    # Once for each op: the stand-ins' sizes are not the operands', so it must not depend on them.
-    if not (vetted := _slot(getattr(op, "__code__", None), term.cube.calls)):
-        resized, again = call((*other[:2], max(width, 1))), call((rows, outputs, max(width, 1)))
-        if _meaning(resized) != _meaning(term) == _meaning(again):
-            raise ValueError("op must be elementwise: it may read shape[-1], but no other size")
-        vetted.append(term)
-    return term
-
-
-def _meaning(term: Term) -> tuple[str, str]:
-    return term.program(Reduction.SUM, False, False).text, repr(term.numbers)
 
 
 def _own_functions(value: Tensor) -> list[Any]:

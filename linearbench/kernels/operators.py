@@ -10,10 +10,7 @@ from linearbench.kernels import dispatch, torch_private
 from linearbench.kernels.program import Program, from_text
 
 LIBRARY = torch.library.Library("linearbench", "DEF")
-LIBRARY.define("run(Tensor[] inputs, str program, float[] numbers) -> Tensor[]")
-# The vmap behind `is_grads_batched` loops over any operator that has no lists of tensors.
-_INPUTS = ", ".join(f"Tensor? input{n}=None" for n in range(16))
-LIBRARY.define(f"run_one(str program, float[] numbers, int output, {_INPUTS}) -> Tensor")
+LIBRARY.define("run(Tensor[] inputs, str program, float[] numbers, bool was_transformed) -> Tensor[]")
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -21,10 +18,10 @@ def run(program: Program, inputs: Sequence[Tensor], numbers: Sequence[float] = (
     """Without autograd. The dispatcher would double a small call's time, so it is used only if needed."""
     if can_skip_dispatcher(inputs):
         return dispatch.run(program, inputs, numbers)
-    text, floats = program.text, list(map(float, numbers))
-    if any(map(torch_private.is_batched_gradient, inputs)):
-        return [torch.ops.linearbench.run_one(text, floats, n, *inputs) for n in range(len(program.outputs))]
-    return torch.ops.linearbench.run.default(list(inputs), text, floats)
+    floats = list(map(float, numbers))
+    return torch.ops.linearbench.run.default(
+        list(inputs), program.text, floats, torch_private.is_transformed()
+    )
 
 
 def can_skip_dispatcher(tensors: Sequence[Tensor]) -> bool:
@@ -38,11 +35,20 @@ def can_skip_dispatcher(tensors: Sequence[Tensor]) -> bool:
     return not torch_private.is_watched()
 
 
-def _run_one(program: str, numbers: Sequence[float], output: int, *inputs: Tensor | None) -> Tensor:
-    return _run([tensor for tensor in inputs if tensor is not None], program, numbers)[output]
+def require_no_tangents() -> None:
+    """torch would take an operator's tangents to be zero."""
+    if torch_private.is_in_forward_mode():
+        raise RuntimeError(
+            "forward-mode derivatives need broadcast_reduce itself, and not a traced graph of it"
+        )
 
 
-def _run(inputs: Sequence[Tensor], program: str, numbers: Sequence[float]) -> list[Tensor]:
+@torch_private.never_compiled
+def _run(
+    inputs: Sequence[Tensor], program: str, numbers: Sequence[float], was_transformed: bool
+) -> list[Tensor]:
+    if not was_transformed:  # then this call was stored in a graph, with no rule for tangents around it
+        require_no_tangents()
     if len(devices := {str(tensor.device) for tensor in inputs}) > 1:
         raise RuntimeError(f"expected tensors on one device, got {' and '.join(sorted(devices))}")
     if any(tensor.numel() and not tensor.data_ptr() for tensor in inputs):
@@ -50,7 +56,7 @@ def _run(inputs: Sequence[Tensor], program: str, numbers: Sequence[float]) -> li
     return dispatch.run(from_text(program), inputs, numbers)
 
 
-def _fake(inputs: Sequence[Tensor], program: str, numbers: Sequence[float]) -> list[Tensor]:
+def _fake(inputs: Sequence[Tensor], program: str, *_: Any) -> list[Tensor]:
     return dispatch.empty_outputs(from_text(program), inputs)
 
 
@@ -58,7 +64,6 @@ def _no_backward(ctx: Any, *grads: Any) -> None:
     raise RuntimeError("this broadcast_reduce was exported for inference only, without its derivatives")
 
 
-LIBRARY.impl("run_one", _run_one, "CompositeExplicitAutograd")
 LIBRARY.impl("run", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("linearbench::run", _fake, lib=LIBRARY)
 torch.library.register_autograd("linearbench::run", _no_backward, lib=LIBRARY)

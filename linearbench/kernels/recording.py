@@ -23,8 +23,9 @@ aten = torch.ops.aten
 _TAKE_NUMBERS = {aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.rsub.Scalar}
 _TAKE_NUMBERS |= {aten.add_.Tensor, aten.sub_.Tensor, aten.mul_.Tensor, aten.div_.Tensor}
 _TAKE_NUMBERS |= {aten.lt.Scalar, aten.le.Scalar, aten.gt.Scalar, aten.ge.Scalar}
-_FILLS = (aten.zeros, aten.ones, aten.full)
+_FILLS = (aten.zeros, aten.ones, aten.full, aten.empty)
 _READS_VALUES = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)
+_READS_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _META = torch.device("meta")
 _TRACING = threading.Lock()  # make_fx keeps its state in globals
 
@@ -63,7 +64,7 @@ class Recording(torch_private.TorchDispatchMode):
 
     def __init__(self, differentiable: bool):
         super().__init__()
-        self.differentiable, self.drew_random = differentiable, False
+        self.differentiable, self.drew_random, self.has_hooks = differentiable, False, False
         self.entries: list[Input | Call] = []
         self.numbers: list[float] = []
         # Holding each tensor keeps its address from being used again.
@@ -106,7 +107,11 @@ class Recording(torch_private.TorchDispatchMode):
         if any(tensor.is_meta for tensor in tensors) or kwargs.get("device") == _META:
             return func(*args, **kwargs)  # autograd works out the shape of its zeros
         outside = [tensor for tensor in tensors if not (self.has(tensor) or _is_zeros(tensor))]
-        if self.differentiable and any(tensor.requires_grad for tensor in outside):
+        if (
+            self.differentiable
+            and func is not aten.detach.default
+            and any(tensor.requires_grad for tensor in outside)
+        ):
             raise ValueError(
                 "op closes over a tensor that requires grad, and only x and weight get gradients: "
                 "detach it, or apply it to x, weight or the result outside the op"
@@ -143,6 +148,8 @@ class Recording(torch_private.TorchDispatchMode):
     def _encoded(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return tuple(map(self._encoded, value))
+        if isinstance(value, complex):
+            raise ValueError("op must compute with real numbers")
         return self.source(value) if isinstance(value, Tensor) else Exact(value, repr(value))
 
     def _number(self, value: float, shape: tuple[int, ...], dtype: torch.dtype) -> Earlier:
@@ -157,20 +164,27 @@ class Recording(torch_private.TorchDispatchMode):
 class Boundary(TorchFunctionMode):
     """Refuses what never reaches the dispatcher, and so would go unnoted."""
 
-    def __init__(self, recording: Recording):
+    def __init__(self, recording: Recording, in_backward: bool = False):
         super().__init__()
-        self._recording = recording
+        self._recording, self._in_backward = recording, in_backward
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not all(map(is_plain, _tensors(args, kwargs))):
+        if not self._in_backward:
+            self._require_no_autograd(func, _tensors(args, kwargs))
+        if func in _READS_VALUES and self._recording.has(args[0]):
+            raise ValueError(f"op must stay in torch, but it calls {func.__name__} on what it is given")
+        self._recording.has_hooks |= func is Tensor.register_hook
+        return func(*args, **kwargs)
+
+    def _require_no_autograd(self, func: Any, tensors: Sequence[Tensor]) -> None:
+        if not all(map(is_plain, tensors)):
             raise ValueError(
                 "op closes over a tensor that torch.func or forward-mode autograd follows, and only x and "
                 "weight are followed: apply it to x, weight or the result outside the op"
             )
-        if func in _READS_VALUES and self._recording.has(args[0]):
-            raise ValueError(f"op must stay in torch, but it calls {func.__name__} on what it is given")
-        return func(*args, **kwargs)
+        if func == _READS_REQUIRES_GRAD and self._recording.has(tensors[0]):
+            raise ValueError("op must not ask whether its arguments require grad: it is given stand-ins")
 
 
 def traced(entries: Entries, outputs: Sequence[Earlier]) -> fx.Graph:
@@ -210,8 +224,10 @@ def _decompositions() -> dict[Any, Any]:
 
 
 def _is_zeros(tensor: Tensor) -> bool:
-    """Autograd makes some zeros without the dispatcher. A user's parameter is no such thing."""
-    return tensor.numel() > 1 and not (tensor.is_leaf and tensor.requires_grad) and not tensor.any()
+    """Whether it is autograd's zeros, which it makes without the dispatcher: with no memory, or expanded."""
+    if tensor.numel() < 2:
+        return False
+    return not tensor.data_ptr() or not (any(tensor.stride()) or tensor.requires_grad or tensor.any())
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:

@@ -105,7 +105,9 @@ def _evaluated(
             value = (operands if expr.op == "operand" else totals)[expr.detail]
         elif expr.op in ("number", "literal"):
             number = numbers[expr.detail] if expr.op == "number" else expr.detail
-            value = torch.tensor([number], dtype=torch.int64 if isinstance(number, int) else torch.float64)
+            value = torch.tensor(
+                [number], dtype=torch.int64 if isinstance(number, int) else torch.float64, device="cpu"
+            )
         elif expr.op == "aten":
             value = _opaque_call(expr.detail, args)
         else:

@@ -18,6 +18,9 @@ __all__ = ["TorchDispatchMode", "outside_dispatch_modes", "outside_torch_func"]
 
 # torch.func forbids it.
 may_hook_saved = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+# As torch.compiler.disable, which would take a second to import. Where a compiled function falls back to
+# Python, torch.compile goes on with each function that it calls, and ours handle raw addresses.
+never_compiled = torch._disable_dynamo
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 _has_transforms = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -28,6 +31,10 @@ _is_profiling = torch.autograd._profiler_enabled
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode autograd is at work."""
     return _has_transforms() or forward_ad._current_level >= 0
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def is_watched() -> bool:
