@@ -126,6 +126,10 @@ class Term:
         self._programs: dict[tuple[Any, ...], Program] = {}
         self._totals: dict[Reduction, Formula] = {}
 
+    def __repr__(self) -> str:
+        """jit.trace compares two traces by their text."""
+        return f"Term({self.program(Reduction.SUM, False, False).text})"
+
     def program(self, reduction: Reduction, with_bias: bool, with_winners: bool) -> Program:
         """(x, weight, bias if there is one) -> (y, winners if they are asked for)."""
         if (key := (reduction, with_bias, with_winners)) not in self._programs:
