@@ -6,6 +6,7 @@ from linearbench.layers.conv_1x1_nhwc import ChannelsLastConvLinear
 from linearbench.layers.conv_full import FullKernelConvLinear
 from linearbench.layers.formulations import FORMULATIONS
 from linearbench.layers.fused.functional import broadcast_reduce, execution_path
+from linearbench.layers.fused.fusing import fuse
 from linearbench.layers.fused.modules import BroadcastReduce, FusedLinear
 from linearbench.layers.replace import Replacement, replace_linears
 from linearbench.layers.to_conv import to_conv2d, to_fully_convolutional
@@ -21,6 +22,7 @@ __all__ = [
     "Replacement",
     "broadcast_reduce",
     "execution_path",
+    "fuse",
     "replace_linears",
     "to_conv2d",
     "to_fully_convolutional",

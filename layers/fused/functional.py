@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from linearbench.kernels import derivatives, dispatch, named, torch_private
-from linearbench.kernels.derivatives import computed_in
-from linearbench.kernels.expression import HALF_TYPES
+from linearbench.kernels.expression import HALF_TYPES, computed_in
 from linearbench.kernels.formula import Op
 from linearbench.kernels.ops import NAMED_OPS, term_of
 from linearbench.kernels.problem import Reduction
@@ -95,7 +94,10 @@ def execution_path(x: Tensor, weight: Tensor, op: str | Op) -> dict[str, str]:
         "grad_input": term.total(Reduction.SUM).pullback((True, False)).program,
         "grad_weight": term.total(Reduction.SUM).pullback((False, True)).program,
     }
-    return {name: dispatch.path(program, x.device, x.dtype) for name, program in programs.items()}
+    return {
+        name: dispatch.path(program, x.device, [x.dtype] * len(program.inputs))
+        for name, program in programs.items()
+    }
 
 
 def check_op(op: str | Op, reduce: str) -> None:

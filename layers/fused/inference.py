@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from linearbench.kernels import dispatch, operators, torch_private
-from linearbench.kernels.derivatives import computed_in
-from linearbench.kernels.expression import FLOATS
+from linearbench.kernels.expression import FLOATS, computed_in
 from linearbench.kernels.ops import term_of
 from linearbench.kernels.problem import Launch, Reduction
 
@@ -62,6 +61,6 @@ def _product(
     (stage,) = dispatch.planned(program, tuple(layouts), 0, torch.device("cpu"), threads)
     return (
         (stage.launch, (*x_shape[:-1], outputs))
-        if dispatch.path(program, torch.device("cpu"), dtype) == "cpu kernel"
+        if dispatch.path(program, torch.device("cpu"), [dtype] * len(layouts)) == "cpu kernel"
         else None
     )

@@ -9,16 +9,12 @@ import torch
 from torch import Tensor
 
 from linearbench.kernels import operators, torch_private
-from linearbench.kernels.expression import HALF_TYPES
+from linearbench.kernels.expression import computed_in
 from linearbench.kernels.formula import Formula, Term
 from linearbench.kernels.problem import Reduction
 from linearbench.kernels.program import Program
 
 _BAND_ELEMENTS = 1 << 19
-
-
-def computed_in(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in HALF_TYPES else dtype
 
 
 def reduce(

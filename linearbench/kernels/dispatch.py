@@ -29,9 +29,20 @@ class Stage(NamedTuple):
 
 def run(program: Program, inputs: Sequence[Tensor], numbers: Sequence[float]) -> list[Tensor]:
     """An input has a dimension for each of its axes, perhaps after a batch dimension."""
-    device, tensors = inputs[0].device, list(inputs)
-    layouts = tuple([(t.shape, t.stride(), t.dtype) for t in inputs])
+    device, layouts = inputs[0].device, tuple([(t.shape, t.stride(), t.dtype) for t in inputs])
     stages = planned(program, layouts, len(numbers), device, torch.get_num_threads())
+    return execute(program, stages, inputs, numbers, device)
+
+
+def execute(
+    program: Program,
+    stages: Sequence[Stage],
+    inputs: Sequence[Tensor],
+    numbers: Sequence[float],
+    device: torch.device,
+) -> list[Tensor]:
+    """Only an input's address counts: it is read with the layout that the stages were planned for."""
+    tensors = list(inputs)
     numbers = (*numbers, *program.constants)
     for problem, launch, outputs in stages:
         made = [torch.empty(size=shape, dtype=dtype, device=device) for shape, dtype in outputs]
@@ -54,10 +65,10 @@ def empty_outputs(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
     return [tensors[position] for position in program.outputs]
 
 
-def path(program: Program, device: torch.device, stored: torch.dtype) -> str:
+def path(program: Program, device: torch.device, stored: Sequence[torch.dtype]) -> str:
     """Where the program's work on all three axes runs: "cpu kernel", "cuda kernel" or "tiles: " and why."""
     results = [result for step in program.steps for result in step]
-    dtypes = [stored] * len(program.inputs) + [result.finish.dtype for result in results]
+    dtypes = [*stored, *(result.finish.dtype for result in results)]
     reason = next(
         filter(None, (_why_tiled(own, device, dtypes) for own in results if _spans_cube(own))), None
     )

@@ -26,6 +26,10 @@ HALF_TYPES = (torch.float16, torch.bfloat16)
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
 
+def computed_in(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALF_TYPES else dtype
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Expr:
     """One value for each point of `axes`. Made by `node`, so that equal expressions are one object.

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from linearbench.kernels import operators, torch_private
-from linearbench.kernels.derivatives import Reduce, computed_in
+from linearbench.kernels.derivatives import Reduce
+from linearbench.kernels.expression import computed_in
 from linearbench.kernels.ops import term_of
 from linearbench.kernels.problem import Reduction
 

@@ -2,12 +2,12 @@
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as outside_torch_func
 from torch.autograd import forward_ad
@@ -50,6 +50,41 @@ def function_of(node: Any) -> Any:
 def decompositions(also: list[Any]) -> dict[Any, Any]:
     """How torch writes its other operators in core ATen, and how it writes `also` in simpler ones."""
     return {**core_aten_decompositions(), **get_decompositions(also)}
+
+
+def size_hint(size: Any) -> int:
+    """What a size was in the call that is being compiled; 0 if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint or 0
+
+
+def with_both_passes(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    for_inference: Callable[[fx.GraphModule], None],
+    for_training: Callable[[fx.GraphModule, int], None],
+    table: dict[Any, Any],
+) -> Callable[..., Any]:
+    """torch.compile's graph as ATen calls, which one of the two functions may change, and torch then runs.
+
+    For training, that graph has the backward pass too, after so many outputs of the forward pass.
+    """
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
+    from torch._functorch.partitioners import default_partition
+
+    def as_it_is(graph: fx.GraphModule, _: Any) -> Any:
+        return make_boxed_func(graph.forward)
+
+    def infer(graph: fx.GraphModule, examples: Any) -> Any:
+        for_inference(graph)
+        return as_it_is(graph, examples)
+
+    def partition(graph: fx.GraphModule, examples: Any, **options: Any) -> Any:
+        for_training(graph, options["num_fwd_outputs"])
+        return default_partition(graph, examples, **options)
+
+    compilers = {"fw_compiler": as_it_is, "bw_compiler": as_it_is, "inference_compiler": infer}
+    return aot_autograd(**compilers, partition_fn=partition, decompositions=table)(module, inputs)
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

@@ -49,6 +49,8 @@ def prepare(problem: Problem, numbers: int) -> list[tuple[Problem, Launch]]:
 
 
 def _share_work(results: Sequence[Result]) -> bool:
+    if len({term.dtype for result in results for term in result.terms}) > 1:
+        return False
     sums = [(result.over, term) for result in results for term in result.terms]
     if (
         len(results) == 1

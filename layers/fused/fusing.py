@@ -1,0 +1,108 @@
+"""`fuse`: unchanged broadcast code, with its cubes in the kernels."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from linearbench.kernels import torch_private
+from linearbench.kernels.fusion.notes import Note
+
+_NUMBERS = itertools.count()
+_MOST_GRAPHS = 64  # for one function: train and eval, with and without gradients, dtypes, one row or several
+
+
+class Explanation(list[Note]):
+    """A note for each reduction that was fused and each cube that is stored, in the calls so far."""
+
+    has_run = False
+
+    def __repr__(self) -> str:
+        if self:
+            return "\n".join(map(str, self))
+        return "no broadcast ends in a reduction here" if self.has_run else "it has not been called yet"
+
+
+class FusedFunction:
+    def __init__(self, function: Callable[..., Any]):
+        functools.update_wrapper(self, function, updated=())
+        self._plain, self._explanation = function, Explanation()
+        # torch.compile counts graphs by a function's code, and remembers changing sizes by its name.
+        own = FunctionType(_call.__code__.replace(co_name=f"fused_{next(_NUMBERS)}"), _call.__globals__)
+        self._compiled = torch.compile(own, backend=self._compile_graph)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch_private.is_transformed():
+            return self._plain(*args, **kwargs)
+        self._explanation.has_run = True
+        with torch_private.compiler_settings(recompile_limit=_MOST_GRAPHS):
+            return self._compiled(self._plain, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return fuse, (self._plain,)
+
+    def explain(self) -> Explanation:
+        return self._explanation
+
+    def _compile_graph(self, *graph_and_inputs: Any) -> Callable[..., Any]:
+        from linearbench.kernels.fusion.backend import compile_graph
+
+        return compile_graph(*graph_and_inputs, hear=self._hear)
+
+    def _hear(self, note: Note) -> None:
+        if not any(note._replace(shape=known.shape) == known for known in self._explanation):
+            self._explanation.append(note)
+
+
+def fuse(module: Callable[..., Any]) -> Any:
+    """The same module or function, with each broadcast that ends in a reduction run as one kernel.
+
+    A module's fused form is a second face of it: parameters, buffers, hooks and mode are the same objects.
+    What cannot be fused runs as before.
+
+    Returns:
+        A callable, whose `explain()` says what was fused, what was not, and why.
+
+    Example:
+        >>> fast = fuse(MyLayer(576, 1024))
+        >>> fast(x).sum().backward()
+        >>> print(fast.explain())
+    """
+    if not callable(module) or isinstance(module, type):
+        raise TypeError(f"fuse takes a built module or a function, got {module!r}")
+    if isinstance(module, FusedFunction | _FusedModule):
+        return module
+    if not isinstance(module, nn.Module):
+        return FusedFunction(module)
+    fused = object.__new__(_fused_class(type(module)))
+    object.__setattr__(fused, "__dict__", vars(module))
+    object.__setattr__(fused, "_faces", (module, FusedFunction(module.forward)))
+    return fused
+
+
+class _FusedModule:
+    __slots__ = ()
+    _faces: tuple[nn.Module, FusedFunction]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._faces[1](*args, **kwargs)
+
+    def explain(self) -> Explanation:
+        return self._faces[1].explain()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return fuse, (self._faces[0],)
+
+
+@functools.lru_cache(maxsize=256)
+def _fused_class(plain: type[nn.Module]) -> type:
+    # A slot, since the instance's dict is the plain module's.
+    return type(plain)(f"Fused{plain.__name__}", (_FusedModule, plain), {"__slots__": ("_faces",)})  # type: ignore[misc]
+
+
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)

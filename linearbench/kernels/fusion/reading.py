@@ -1,0 +1,326 @@
+"""Follow a graph with lazy values, to find the reductions whose cube nothing else needs."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from linearbench.kernels import torch_private
+from linearbench.kernels.expression import FLOATS, Expr, computed_in, literal, node, walk, where
+from linearbench.kernels.fusion import axes, composites, elementwise
+from linearbench.kernels.fusion.composites import add_call
+from linearbench.kernels.fusion.lazy import Lazy, Misfit, broadcast, is_one
+from linearbench.kernels.problem import Reduction
+
+aten = torch.ops.aten
+_RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach", "clone"}
+_RESHAPES |= {"slice", "select", "slice_backward", "select_backward"}  # if they keep every element
+_FILLS = {"zeros": 0, "new_zeros": 0, "zeros_like": 0, "ones": 1, "new_ones": 1, "ones_like": 1}
+_REDUCTIONS = dict.fromkeys(("sum", "mean"), Reduction.SUM)
+_REDUCTIONS |= dict.fromkeys(("amax", "max", "argmax"), Reduction.MAX)
+_REDUCTIONS |= dict.fromkeys(("amin", "min", "argmin"), Reduction.MIN)
+_LONGEST_EXPRESSION = 300  # nodes
+# With one row there is no cube, but a tensor of a weight's size, which is worth fusing if it is this large.
+_FEWEST_ELEMENTS, _SHORTEST_REDUCTION = 1 << 14, 32
+
+
+class Reducing(NamedTuple):
+    """A call that reduces a lazy value."""
+
+    call: fx.Node
+    value: Lazy
+    reduction: Reduction
+    dims: frozenset[int]
+
+    @property
+    def factors(self) -> frozenset[int]:
+        return frozenset(factor for dim in self.dims for factor in self.value.dims[dim])
+
+    @property
+    def name(self) -> str:
+        return name_of(self.call)
+
+    @property
+    def with_winners(self) -> bool:
+        return self.name.startswith("arg") or not isinstance(self.call.meta["val"], Tensor)
+
+    @property
+    def demand(self) -> axes.Demand:
+        leaves = frozenset(leaf.factors for leaf in self.value.leaves)
+        return axes.Demand(leaves, self.factors, self.with_winners)
+
+
+class Stored(NamedTuple):
+    """A cube that has to be stored, and the call that needs it."""
+
+    cube: fx.Node
+    user: fx.Node
+
+
+class Reading:
+    def __init__(self, graph: fx.Graph):
+        self._graph = graph
+        self._real: set[fx.Node] = set()
+        self._helpers: dict[tuple[Any, ...], fx.Node] = {}
+        self.stored: list[Stored] = []
+        self._read()
+        while self._store_what_is_needed():
+            self._read()
+
+    def _read(self) -> None:
+        self._lazies: dict[fx.Node, Lazy] = {}
+        self.reductions: dict[fx.Node, Reducing] = {}
+        call = next(iter(self._graph.nodes))
+        while call.op != "output":
+            before = call.prev
+            if last := self._replacement(call):
+                call.replace_all_uses_with(last)
+                self._graph.erase_node(call)
+                call = before.next
+                continue
+            if name_of(call) and call not in self._real and _takes_plain_tensors(call):
+                self._follow(call)
+            call = call.next
+
+    def _replacement(self, call: fx.Node) -> fx.Node | None:
+        if call.target is aten.sym_size.int and self._is_computed(call.all_input_nodes[0]):
+            size = call.meta["val"]
+            sources = (own for own in _before(call) if not self._is_computed(own))
+            return _size_among(list(sources), size, call)  # a cube need not exist to have a size
+        return composites.written_out(call) if self._is_worth_writing_out(call) else None
+
+    def _follow(self, call: fx.Node) -> None:
+        try:
+            if name_of(call) in _REDUCTIONS and len(call.all_input_nodes) == 1:
+                self._reduce(call)
+            elif _is_plain_tensor(call.meta["val"]) and (found := self._viewed(call) or self._computed(call)):
+                self._lazies[call] = found
+        except Misfit:
+            pass
+
+    def _store_what_is_needed(self) -> bool:
+        """Whether that was anything. A call that torch runs needs its arguments in memory."""
+        before = len(self._real)
+        for call in reversed(self._graph.nodes):
+            if (value := self._lazies.get(call)) and value.is_computed:
+                needy = [user for user in call.users if not self._takes_lazily(user)]
+                if needy:
+                    self._real.add(call)
+                    firsts = [user for user in needy if user not in self._real]
+                    self.stored += [Stored(call, user) for user in firsts if value.is_cube]
+        return len(self._real) > before
+
+    def _takes_lazily(self, user: fx.Node) -> bool:
+        return user in self.reductions or (user in self._lazies and user not in self._real)
+
+    def _lazy(self, source: fx.Node) -> Lazy:
+        if source in self._lazies:
+            return self._lazies[source]
+        value = source.meta["val"]
+        if value.dtype == torch.bool:  # the kernels read no booleans, so `call` converts them
+            stored = Lazy.of_tensor(source.name, value.shape, torch.float32)
+            return replace(stored, expr=stored.expr.ne(0))
+        return Lazy.of_tensor(source.name, value.shape, computed_in(value.dtype))
+
+    def _viewed(self, call: fx.Node) -> Lazy | None:
+        name, example, args = name_of(call), call.meta["val"], list[Any](call.args)
+        if name in _FILLS:
+            filled = Lazy.of(literal(_FILLS[name], computed_in(example.dtype)), example.shape)
+            return replace(filled, is_computed=any(self._is_computed(own) for own in call.all_input_nodes))
+        if not (args and isinstance(args[0], fx.Node) and isinstance(args[0].meta["val"], Tensor)):
+            return None
+        source = self._lazy(args[0])
+        if name in _RESHAPES and example.dtype == args[0].meta["val"].dtype:
+            return source.reshaped(example.shape)
+        if name == "expand":
+            return broadcast([source], example.shape)[0]
+        if name == "repeat":
+            shape = [1] * (example.dim() - len(source.dims)) + source.shape
+            spaced = source.reshaped([size for own in shape for size in (1, own)])
+            tiled = [
+                size for own, whole in zip(shape, example.shape, strict=True) for size in (whole // own, own)
+            ]
+            return broadcast([spaced], tiled)[0].reshaped(example.shape)
+        if name in ("permute", "t", "transpose"):
+            order, (first, second) = list(range(example.dim())), args[1:] if name == "transpose" else (0, -1)
+            if name != "permute" and order:
+                order[first], order[second] = order[second], order[first]
+            return source.permuted(args[1] if name == "permute" else order)
+        return None
+
+    def _computed(self, call: fx.Node) -> Lazy | None:
+        """If it is elementwise, and on something that is broadcast."""
+        name, example = name_of(call), call.meta["val"]
+        if name == "index_put":  # its mask is matched to the first dimensions, and not to the last
+            mask = call.all_input_nodes[1].meta["val"]
+            if mask.dim() != example.dim():
+                return None
+        if name == "scatter":
+            return self._scattered(call)
+        shapes = [getattr(source.meta["val"], "shape", ()) for source in call.all_input_nodes]
+        is_outer_product = name == "mm" and is_one(shapes[0][1])
+        if not (shapes and all(_stretches(shape, example.shape) for shape in shapes)) or _is_random(call):
+            return None
+        values = broadcast([self._argument(call, source) for source in call.all_input_nodes], example.shape)
+        if not (any(value.is_computed for value in values) or _together(values).broadcasts):
+            return None
+        if is_outer_product:
+            expr: Expr | None = elementwise.rounded(values[0].expr * values[-1].expr, example.dtype)
+        elif name == "_to_copy":
+            expr = elementwise.rounded(values[0].expr, example.dtype)
+        else:
+            expr = elementwise.applied(call, [value.expr for value in values])
+        if expr is None or len(walk([expr])) > _LONGEST_EXPRESSION:
+            return None
+        return replace(values[0], expr=expr, is_computed=True)
+
+    def _argument(self, call: fx.Node, source: fx.Node) -> Lazy:
+        if isinstance(source.meta["val"], Tensor):
+            return self._lazy(source)
+        dtype = torch.int64 if isinstance(source.meta["val"], int | torch.SymInt) else torch.float64
+        return self._helper(
+            call, aten.scalar_tensor.default, source, dtype=dtype, device=call.meta["val"].device
+        )
+
+    def _scattered(self, call: fx.Node) -> Lazy | None:
+        """The backward of `max(dim)`: one element along `dim` is replaced."""
+        example, (base, dim, index, source, *_) = call.meta["val"], list[Any](call.args)
+        if call.target is not aten.scatter.src or not example.dim():
+            return None
+        size = example.shape[dim]
+        column = [1 if n == dim % example.dim() else own for n, own in enumerate(example.shape)]
+        if any(list(map(str, own.meta["val"].shape)) != list(map(str, column)) for own in (index, source)):
+            return None
+        length = size_node(call, size)
+        positions = self._helper(call, aten.arange.default, length, dtype=torch.int32, device=example.device)
+        positions = positions.reshaped(
+            [size if n == dim % example.dim() else 1 for n in range(example.dim())]
+        )
+        winners = self._helper(call, aten._to_copy.default, index, dtype=torch.int32)
+        values = broadcast([positions, winners, self._lazy(source), self._lazy(base)], example.shape)
+        expr = where(values[0].expr.eq(values[1].expr), values[2].expr, values[3].expr)
+        return replace(values[0], expr=expr, is_computed=True)
+
+    def _helper(self, call: fx.Node, function: Any, *args: Any, **kwargs: Any) -> Lazy:
+        """A small tensor that the graph did not have."""
+        if (key := (call, function, *args)) not in self._helpers:
+            self._helpers[key] = add_call(call, function, *args, **kwargs)
+            self._real.add(self._helpers[key])
+        return self._lazy(self._helpers[key])
+
+    def _reduce(self, call: fx.Node) -> None:
+        name, value = name_of(call), self._lazy(call.all_input_nodes[0])
+        example = call.meta["val"] if isinstance(call.meta["val"], Tensor) else call.meta["val"][0]
+        found = Reducing(call, value, _REDUCTIONS[name], _reduced_dims(call, len(value.dims)))
+        factors = found.factors
+        if (
+            not factors
+            and not found.with_winners
+            and example.dtype == call.all_input_nodes[0].meta["val"].dtype
+        ):
+            self._lazies[call] = value.reshaped(example.shape)
+        elif _is_worth_fusing(value, factors) and example.is_contiguous() and _is_exact(found):
+            if axes.assigned(value.sizes, [found.demand]):
+                self.reductions[call] = found
+
+    def _is_computed(self, source: fx.Node) -> bool:
+        return source in self._lazies and self._lazies[source].is_computed
+
+    def _is_worth_writing_out(self, call: fx.Node) -> bool:
+        values = [self._lazies[source] for source in call.all_input_nodes if source in self._lazies]
+        if not values or not _takes_plain_tensors(call):
+            return False
+        if call.target in composites.REDUCING:
+            return _is_worth_fusing(values[0], frozenset(range(len(values[0].sizes))))
+        if call.target in composites.PRODUCTS:  # with more than a vector, BLAS is quicker
+            is_thin = call.target is aten.mv.default or any(map(is_one, call.meta["val"].shape))
+            return is_thin and not call.kwargs and any(own.is_cube and own.is_computed for own in values)
+        return call.target in composites.NORMALISING and any(
+            own.is_cube and own.is_computed for own in values
+        )
+
+
+def name_of(call: fx.Node) -> str:
+    """Of its ATen function; empty for any other node."""
+    return call.target.overloadpacket.__name__ if getattr(call.target, "namespace", "") == "aten" else ""  # type: ignore[union-attr]
+
+
+def size_node(anchor: fx.Node, size: Any) -> Any:
+    """An int, or a node before `anchor` that gives this size."""
+    if isinstance(size, int) or str(size).isdigit():
+        return int(size)
+    if found := _size_among(list(_before(anchor)), size, anchor):
+        return found
+    raise Misfit
+
+
+def _size_among(sources: Sequence[fx.Node], size: Any, anchor: fx.Node) -> fx.Node | None:
+    for source in sources:
+        if isinstance(source.meta.get("val"), torch.SymInt) and str(source.meta["val"]) == str(size):
+            return source
+    for source in sources:
+        if str(size) in (shape := list(map(str, getattr(source.meta.get("val"), "shape", ())))):
+            return add_call(anchor, aten.sym_size.int, source, shape.index(str(size)))
+    return None
+
+
+def _before(anchor: fx.Node) -> Iterator[fx.Node]:
+    return itertools.takewhile(lambda call: call is not anchor, anchor.graph.nodes)
+
+
+def _together(values: list[Lazy]) -> Lazy:
+    return replace(values[0], expr=node("all", torch.bool, tuple(value.expr for value in values)))
+
+
+def _stretches(shape: Any, to: Any) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(
+        is_one(own) or statically_known_true(own == size) for own, size in pairs
+    )
+
+
+def _is_random(call: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in call.target.tags  # type: ignore[union-attr]
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    if not isinstance(value, Tensor):
+        return False
+    is_dense = value.layout == torch.strided and not (value.is_neg() or value.is_quantized)
+    is_usable = computed_in(value.dtype) in (*FLOATS, torch.bool, torch.int32, torch.int64)
+    return is_dense and is_usable and all(map(torch_private.size_hint, value.shape))
+
+
+def _takes_plain_tensors(call: fx.Node) -> bool:
+    """And they are on its result's device, unless they are single numbers."""
+    values = [source.meta.get("val") for source in call.all_input_nodes]
+    devices = {own.device for own in (*values, call.meta.get("val")) if isinstance(own, Tensor) and own.dim()}
+    tensors = [own for own in values if not isinstance(own, int | float | torch.SymInt | torch.SymFloat)]
+    return "val" in call.meta and len(devices) <= 1 and all(map(_is_plain_tensor, tensors))
+
+
+def _reduced_dims(call: fx.Node, rank: int) -> frozenset[int]:
+    dims: Any = call.args[1] if len(call.args) > 1 else None
+    return frozenset(dim % rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank)) if rank)
+
+
+def _is_worth_fusing(value: Lazy, factors: frozenset[int]) -> bool:
+    hints = list(map(torch_private.size_hint, value.sizes))
+    is_large = (
+        math.prod(hints) >= _FEWEST_ELEMENTS and math.prod(hints[f] for f in factors) >= _SHORTEST_REDUCTION
+    )
+    return bool(factors) and (
+        (value.is_cube and len(hints) > 1) or (value.is_computed and is_large and bool(value.leaves))
+    )
+
+
+def _is_exact(found: Reducing) -> bool:
+    """The backward of `amax` finds the winners again with ==, and tiles may round differently the second time."""
+    if found.reduction == Reduction.SUM:
+        return True
+    return found.value.expr.dtype in FLOATS and all(expr.op != "aten" for expr in walk([found.value.expr]))

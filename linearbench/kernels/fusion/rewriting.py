@@ -1,0 +1,120 @@
+"""Put fused calls in a graph, in place of the reductions of its cubes."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from linearbench.kernels import dispatch
+from linearbench.kernels.expression import Expr, walk
+from linearbench.kernels.fusion import axes, notes
+from linearbench.kernels.fusion.call import FusedCall
+from linearbench.kernels.fusion.composites import inherited
+from linearbench.kernels.fusion.lazy import Misfit
+from linearbench.kernels.fusion.reading import Reading, Reducing, size_node
+
+
+def fuse(module: fx.GraphModule, forward_outputs: int | None = None) -> list[notes.Note]:
+    """The graph's outputs past `forward_outputs` are gradients."""
+    graph = module.graph
+    graph.eliminate_dead_code()
+    reading = Reading(graph)
+    results: Any = graph.output_node().args[0]
+    forward = _reachable(
+        [own for own in results[:forward_outputs] if isinstance(own, fx.Node)], "all_input_nodes"
+    )
+    found = [
+        notes.stored(
+            own.cube, own.user, own.user in forward or (own.cube in forward and own.user.op == "output")
+        )
+        for own in reading.stored
+    ]
+    sources, pending = {call.name: call for call in graph.nodes}, list(reading.reductions.values())
+    while pending:
+        in_forward = pending[0].call in forward
+        group = _siblings([own for own in pending if (own.call in forward) == in_forward], sources)
+        pending = [own for own in pending if all(own is not member for member in group)]
+        found += _replace(group, sources, in_forward)
+    graph.eliminate_dead_code()
+    module.recompile()
+    return found
+
+
+def _siblings(candidates: Sequence[Reducing], sources: dict[str, fx.Node]) -> list[Reducing]:
+    """The first, and those that share its work and need not wait for it."""
+    first, *others = candidates
+    group = [first]
+    for other in others:
+        if list(map(str, other.value.sizes)) == list(map(str, first.value.sizes)) and _work(other) & _work(
+            first
+        ):
+            later = _reachable([own.call for own in group], "users")
+            is_ready = not any(sources[leaf.name] in later for leaf in other.value.leaves)
+            if is_ready and axes.assigned(first.value.sizes, [own.demand for own in (*group, other)]):
+                group.append(other)
+    return group
+
+
+def _work(reducing: Reducing) -> set[Expr]:
+    return {expr for expr in walk([reducing.value.expr]) if expr.args}
+
+
+def _replace(group: Sequence[Reducing], sources: dict[str, fx.Node], in_forward: bool) -> list[notes.Note]:
+    members = [own.call for own in group]
+    anchor, sizes = max(members), group[0].value.sizes
+    assignment = axes.assigned(sizes, [own.demand for own in group])
+    assert assignment
+    fused = FusedCall(group, assignment, {name: call.meta.get("val") for name, call in sources.items()})
+    try:
+        arguments = (
+            [size_node(anchor, size) for size in sizes],
+            *(sources[leaf.name] for leaf in fused.leaves),
+        )
+    except Misfit:
+        return [notes.unsized(own.call, in_forward) for own in group]
+
+    def fused_reduction(*args: Any) -> list[Tensor]:
+        return fused(*args)
+
+    # Whatever uses the earlier members must now wait for the last.
+    for user in sorted(_reachable(members, "users") - set(members), reverse=True):
+        if user < anchor:
+            anchor.append(user)
+    with anchor.graph.inserting_before(anchor):
+        call = anchor.graph.call_function(fused_reduction, arguments)
+        call.meta = inherited(anchor) | {"val": []}
+        for member in members:
+            _take_over(member, call, sources)
+    stored = [sources[leaf.name].meta["val"].dtype for leaf in fused.leaves]
+    path = dispatch.path(
+        fused.program, fused.device, [torch.float32 if own == torch.bool else own for own in stored]
+    )
+    return [notes.fused(own.call, own.value.shape, path, in_forward) for own in group]
+
+
+def _take_over(member: fx.Node, call: fx.Node, sources: dict[str, fx.Node]) -> None:
+    """Give the member's users the call's next outputs."""
+    example = member.meta["val"]
+    for position, value in enumerate([example] if isinstance(example, Tensor) else example):
+        item = call.graph.call_function(operator.getitem, (call, len(call.meta["val"])))
+        item.meta = inherited(member) | {"val": value}
+        call.meta["val"].append(value)
+        olds = (
+            [member]
+            if isinstance(example, Tensor)
+            else [user for user in member.users if user.args[1] == position]
+        )
+        for old in olds:
+            old.replace_all_uses_with(item)
+            sources[old.name] = item
+
+
+def _reachable(start: Sequence[fx.Node], along: str) -> set[fx.Node]:
+    found, pending = set(start), list(start)
+    while pending:
+        new = set(getattr(pending.pop(), along)) - found
+        found |= new
+        pending += new
+    return found
