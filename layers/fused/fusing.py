@@ -1,19 +1,23 @@
 """`fuse`: unchanged broadcast code, with its cubes in the kernels."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from linearbench.kernels import torch_private
 from linearbench.kernels.fusion.notes import Note
 
 _NUMBERS = itertools.count()
-_MOST_GRAPHS = 64  # for one function: train and eval, with and without gradients, dtypes, one row or several
+# Modes, dtypes, and one row or several soon make more than the usual 8 graphs. Old torch has no option.
+_LIMIT: dict[str, Any] = (
+    {"recompile_limit": 64} if "recompile_limit" in inspect.signature(torch.compile).parameters else {}
+)
 
 
 class Explanation(list[Note]):
@@ -33,14 +37,18 @@ class FusedFunction:
         self._plain, self._explanation = function, Explanation()
         # torch.compile counts graphs by a function's code, and remembers changing sizes by its name.
         own = FunctionType(_call.__code__.replace(co_name=f"fused_{next(_NUMBERS)}"), _call.__globals__)
-        self._compiled = torch.compile(own, backend=self._compile_graph)
+        self._compiled = torch.compile(own, backend=self._compile_graph, **_LIMIT)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch_private.is_transformed():
             return self._plain(*args, **kwargs)
         self._explanation.has_run = True
-        with torch_private.compiler_settings(recompile_limit=_MOST_GRAPHS):
+        try:
             return self._compiled(self._plain, *args, **kwargs)
+        except RuntimeError as error:
+            if not torch_private.is_tracing_error(error):
+                raise
+        return self._plain(*args, **kwargs)  # to raise in its own words
 
     def __reduce__(self) -> tuple[Any, ...]:
         return fuse, (self._plain,)
@@ -48,10 +56,10 @@ class FusedFunction:
     def explain(self) -> Explanation:
         return self._explanation
 
-    def _compile_graph(self, *graph_and_inputs: Any) -> Callable[..., Any]:
+    def _compile_graph(self, graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         from linearbench.kernels.fusion.backend import compile_graph
 
-        return compile_graph(*graph_and_inputs, hear=self._hear)
+        return compile_graph(graph, inputs, hear=self._hear)
 
     def _hear(self, note: Note) -> None:
         if not any(note._replace(shape=known.shape) == known for known in self._explanation):
@@ -78,7 +86,8 @@ def fuse(module: Callable[..., Any]) -> Any:
         return module
     if not isinstance(module, nn.Module):
         return FusedFunction(module)
-    fused = object.__new__(_fused_class(type(module)))
+    plain: Any = type(module)
+    fused: Any = object.__new__(_fused_class(plain))
     object.__setattr__(fused, "__dict__", vars(module))
     object.__setattr__(fused, "_faces", (module, FusedFunction(module.forward)))
     return fused

@@ -30,6 +30,7 @@ from linearbench.results.verdicts import Finding, Verdict
 from linearbench.subjects.discovery import Given, called, pair
 from linearbench.subjects.inputs import Example
 from linearbench.subjects.specs import Named
+from linearbench.subjects.subject import Subject
 
 Announce = Callable[[float, Verdict, str], None]  # before each trial: the share done, and its id
 _SEVERITY = ("pass", "inexact", "limited", "fail")
@@ -54,21 +55,26 @@ class Check:
         names: tuple[str | None, str | None] = (None, None),
         example_input: Any = None,
         surrogate_gradients: bool = False,
+        fused: bool = False,
     ) -> "Check":
+        """A layer's `fused` form is held to the layer itself, unless there is another reference."""
         example = None if example_input is None else Example.of(example_input)
         with machine.apart("cpu"):
-            standard = standard_for(*pair(layer, reference, names, example), seed)
+            own, other = pair(layer, reference, names, example)
+            if fused:
+                own, other = own.fused(), other if isinstance(other, Subject) else own
+            standard = standard_for(own, other, seed)
         words = [_source(layer)]
         words += [f"reference={_source(reference, 'YOUR_REFERENCE')}"] if reference is not None else []
         words += (
             [f"example_input={example.shape if example.values is None else 'YOUR_INPUT'}"] if example else []
         )
-        words += ["surrogate_gradients=True"] * surrogate_gradients
+        words += ["surrogate_gradients=True"] * surrogate_gradients + ["fuse=True"] * fused
         return cls(
             standard,
             seed,
             surrogate_gradients,
-            Note.NOT_LINEAR if reference is None else None,
+            Note.NOT_LINEAR if reference is None and not fused else None,
             ", ".join(words),
         )
 

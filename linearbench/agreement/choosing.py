@@ -61,7 +61,9 @@ def _against(layer: Subject, reference: Subject, seed: int, tf32: bool) -> Stand
         )
     layer, reference, bias = matched(layer, reference)
     build, build_reference = Builder(layer, bias, seed), Builder(reference, bias, seed)
-    if layer.has_one_weight and reference.has_one_weight and _is_linear(build_reference):
+    # A fused form must do as its layer does, also where nn.Linear would not.
+    is_twin = layer.is_fused and layer.maker is reference.maker
+    if not is_twin and layer.has_one_weight and reference.has_one_weight and _is_linear(build_reference):
         return Standard(build, build_reference, LinearOracle(tf32, axis))
     reference = called(reference)
     build_reference, templates, traits = _observed(Builder(reference, bias, seed))

@@ -25,6 +25,7 @@ def check(
     dtype: Dtypes | None = None,
     strict: bool = False,
     surrogate_gradients: bool = False,
+    fuse: bool = False,
     seed: int = 0,
     progress: bool = True,
 ) -> Verdicts:
@@ -39,6 +40,7 @@ def check(
         device, dtype: one or several. By default every device, and the layer's own dtype and float64.
         strict: whether a limited layer fails.
         surrogate_gradients: leave out finite differences.
+        fuse: add what `linearbench.layers.fuse` makes of each layer, held to the layer or to `reference`.
 
     Returns:
         A list with a verdict for each layer, device and dtype. After Ctrl-C it has those that were reached.
@@ -56,6 +58,7 @@ def check(
                 device=device,
                 dtype=dtype,
                 surrogate_gradients=surrogate_gradients,
+                fuse=fuse,
                 seed=seed,
             )
         )
@@ -76,12 +79,13 @@ def assert_agrees(
     dtype: Dtypes = (),
     strict: bool = False,
     surrogate_gradients: bool = False,
+    fuse: bool = False,
     seed: int = 0,
     only: str = "",
 ) -> list[Verdict]:
     """`check` for a test: silent, and raises AssertionError with the findings unless the layer passes.
 
-    `only` names one property or trial.
+    `only` names one property or trial. With `fuse`, it is the layer's fused form that must pass.
 
     Example:
         assert_agrees(nn.Conv2d(8, 16, 3), example_input=torch.randn(4, 8, 10, 10))
@@ -89,7 +93,7 @@ def assert_agrees(
     __tracebackhide__ = True
     with arguments.caller_unchanged():
         options, _ = arguments.options([layer], None, None, device=device or None, dtype=dtype or None)
-        one = Check.of(layer, reference, seed, (None, None), example_input, surrogate_gradients)
+        one = Check.of(layer, reference, seed, (None, None), example_input, surrogate_gradients, fuse)
         verdicts = list(one.verdicts(options.devices, options.dtypes, only))
     if failed := [verdict for verdict in verdicts if not verdict.passes(strict)]:
         raise AssertionError(explain(failed))

@@ -33,13 +33,14 @@ def run(
     seed: int = 0,
     tf32: bool = False,
     surrogate_gradients: bool = False,
+    fuse: bool = False,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Results:
     """Measure time and memory beside a reference, as `linearbench run` does. Each case is checked first.
 
     Args:
-        layers, reference, example_input: as for `check`.
+        layers, reference, example_input, fuse: as for `check`.
         preset: "quick", "default", "full" or "kernels". The next six replace its values, with one or several.
         shapes: (in_features, out_features) pairs.
         modes: "forward", "backward" and "forward_backward".
@@ -59,7 +60,7 @@ def run(
     dtype = arguments.own_dtype(chosen) if dtype is None else dtype
     cases = {"shapes": shapes, "batch_sizes": batch_sizes, "modes": modes, "device": device, "dtype": dtype}
     limits = {"preset": preset, "threads": threads, "budget": budget, "max_call": max_call}
-    flags = {"seed": seed, "tf32": tf32, "surrogate_gradients": surrogate_gradients}
+    flags = {"seed": seed, "tf32": tf32, "surrogate_gradients": surrogate_gradients, "fuse": fuse}
     with claimed(folder) if folder else nullcontext():
         with arguments.caller_unchanged():
             options, example = arguments.options(chosen, reference, example_input, **cases, **limits, **flags)

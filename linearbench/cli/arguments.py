@@ -55,7 +55,10 @@ def parser() -> argparse.ArgumentParser:
     timeout(add)
 
     add = command("check", "check that layers agree with the reference", _SPEC)
-    add_flags(add, ("layers", "reference", "input_shape", "surrogate_gradients", "devices", "dtypes", "seed"))
+    add_flags(
+        add,
+        ("layers", "reference", "input_shape", "surrogate_gradients", "fuse", "devices", "dtypes", "seed"),
+    )
     add("--strict", action="store_true", help="fail on limited layers too")
     add("--json", type=values.path, metavar="FILE", help="write the verdicts as JSON")
     add("--junit", type=values.path, metavar="FILE", help="write the verdicts as JUnit XML")
@@ -76,7 +79,7 @@ def parser() -> argparse.ArgumentParser:
     add = command("compare", "compare two versions of a layer or two runs, and exit 1 on a regression", _SPEC)
     add("old", metavar="OLD", help="a SPEC, or the folder of a run")
     add("new", metavar="NEW", help="the same; two SPECs are checked, and timed in turns")
-    add_flags(add, [name for name in FLAGS if name != "layers"])
+    add_flags(add, [name for name in FLAGS if name not in ("layers", "fuse")])
     timeout(add)
     add(
         "--threshold",

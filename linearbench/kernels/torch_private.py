@@ -52,6 +52,11 @@ def decompositions(also: list[Any]) -> dict[Any, Any]:
     return {**core_aten_decompositions(), **get_decompositions(also)}
 
 
+def is_tracing_error(error: Exception) -> bool:
+    """Whether torch.compile found that the code raises, which it words in its own way."""
+    return isinstance(error, importlib.import_module("torch._dynamo.exc").TorchRuntimeError)
+
+
 def size_hint(size: Any) -> int:
     """What a size was in the call that is being compiled; 0 if it depends on data."""
     return size if isinstance(size, int) else size.node.hint or 0
@@ -60,13 +65,12 @@ def size_hint(size: Any) -> int:
 def with_both_passes(
     module: fx.GraphModule,
     inputs: Sequence[Any],
-    for_inference: Callable[[fx.GraphModule], None],
-    for_training: Callable[[fx.GraphModule, int], None],
+    change: Callable[[fx.GraphModule, int | None], None],
     table: dict[Any, Any],
 ) -> Callable[..., Any]:
-    """torch.compile's graph as ATen calls, which one of the two functions may change, and torch then runs.
+    """torch.compile's graph as ATen calls, which `change` may rewrite, and torch then runs.
 
-    For training, that graph has the backward pass too, after so many outputs of the forward pass.
+    For training the graph has the backward pass too, and `change` is told how many outputs are the forward's.
     """
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.aot_autograd import make_boxed_func
@@ -76,14 +80,18 @@ def with_both_passes(
         return make_boxed_func(graph.forward)
 
     def infer(graph: fx.GraphModule, examples: Any) -> Any:
-        for_inference(graph)
+        change(graph, None)
         return as_it_is(graph, examples)
 
     def partition(graph: fx.GraphModule, examples: Any, **options: Any) -> Any:
-        for_training(graph, options["num_fwd_outputs"])
+        change(graph, options["num_fwd_outputs"])
         return default_partition(graph, examples, **options)
 
-    compilers = {"fw_compiler": as_it_is, "bw_compiler": as_it_is, "inference_compiler": infer}
+    compilers: dict[str, Any] = {
+        "fw_compiler": as_it_is,
+        "bw_compiler": as_it_is,
+        "inference_compiler": infer,
+    }
     return aot_autograd(**compilers, partition_fn=partition, decompositions=table)(module, inputs)
 
 

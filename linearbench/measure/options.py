@@ -42,6 +42,7 @@ FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "--surrogate-gradients",
         {"action": "store_true", "default": None, "help": "leave out finite differences"},
     ),
+    "fuse": ("--fuse", {"action": "store_true", "default": None, "help": "add each layer's fused form"}),
     "shapes": ("--shape", {**values.several(values.shape), "metavar": "INxOUT", "help": "such as 576x1024"}),
     "batch_sizes": (
         "--batch-sizes",
@@ -95,6 +96,11 @@ class Options:
     max_call: float = 0.0
     input_shape: tuple[int, ...] = ()
     surrogate_gradients: bool = False
+    fuse: bool = False
+
+    def __post_init__(self) -> None:
+        if self.fuse and not self.layers:
+            raise UsageError("--fuse adds the fused form of your layers: name one with --layer")
 
     def sweeps(self) -> list[Sweep]:
         chosen = {f.name: getattr(self, f.name) for f in fields(Sweep) if getattr(self, f.name)}
@@ -139,6 +145,7 @@ class Options:
         names, cases = self.specs(formulations), list[Case]()
         for sweep in self.sweeps():
             layers = [names[spec] for spec in (sweep.reference, *(sweep.layers or formulations))]
+            layers += [specs.fused_label(name) for name in layers[1:]] if self.fuse else []
             axes = layers, devices, sweep.dtypes, sweep.threads or [all_cores], sweep.shapes
             if len(cases) + math.prod(map(len, (*axes, sweep.batch_sizes, sweep.modes))) > MOST_CASES:
                 raise UsageError(f"that makes more than {MOST_CASES:,} cases: split it into several runs")

@@ -2,7 +2,7 @@
 
 from linearbench.results.record import Record
 
-_KEYS = {
+FORMULATIONS = {
     "linear": "torch's nn.Linear: one matrix product, x Wᵀ + b",
     "broadcast": "multiplies each input by each of its weights into one large tensor, and then sums",
     "conv_full": "a convolution: each row is a small image, and the kernel covers all of it",
@@ -35,7 +35,7 @@ _OPS = {
 
 def lines(record: Record) -> dict[str, str]:
     """For the layers that have a case, in the order of their colours."""
-    known = record.descriptions | _KEYS
+    known = record.descriptions | FORMULATIONS
     if record.options.get("preset") == "kernels":
         known |= {way + op: f"{what}, by {how}" for way, how in _WAYS.items() for op, what in _OPS.items()}
     against = {row.case.layer: row for row in record.rows}

@@ -58,7 +58,9 @@ def races(record: Record) -> list[Race]:
             own[point] = min(own.get(point, row), row, key=lambda row: row.ratio or math.inf)
     ops = list(dict.fromkeys(op for op, _, _ in points))
     order = sorted(points, key=lambda key: (ops.index(key[0]), not key[2]))
-    repeats = {(op, mode, False) for op, mode, _ in points if points.get((op, mode, True)) == points[op, mode, False]}
+    repeats = {
+        (op, mode, False) for op, mode, _ in points if points.get((op, mode, True)) == points[op, mode, False]
+    }
     return [Race(*key, list(points[key].values())) for key in order if key not in repeats]
 
 

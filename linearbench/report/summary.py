@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 
-from linearbench.report import answer, cliffs
+from linearbench.report import answer, cliffs, glossary
 from linearbench.report.blocks import Block, Table
 from linearbench.report.text import counted
-from linearbench.results.case import Setting
+from linearbench.results.case import ITEMSIZES, Setting
 from linearbench.results.record import Record, Row, by_setting
 from linearbench.results.table import seconds, size, speed
 
 _BATCHES_SHOWN = 3
+_SMALLEST_CUBE = 8
 
 
 def summary(record: Record) -> list[Block]:
@@ -44,7 +45,27 @@ def remarks(record: Record) -> list[str]:
             f"{', '.join(own)}: checked against a copy of itself, so its formula was not checked. "
             "Only its cost is shown, since no other layer here can replace it."
         )
-    return lines
+    return lines + _cubes(record)
+
+
+def _cubes(record: Record) -> list[str]:
+    """For each of the user's layers whose memory has room for a batch x out x in tensor."""
+    if record.options.get("fuse") or record.options.get("preset") == "kernels":
+        return []
+    largest: dict[str, Row] = {}
+    for row in sorted(record.rows, key=lambda row: row.peak_bytes or 0):
+        case = row.case
+        cube = case.rows * case.in_features * case.out_features * ITEMSIZES[case.dtype]
+        # With few rows or narrow layers, gradients and copies alone are that large.
+        is_telling = min(case.rows, case.in_features, case.out_features) >= _SMALLEST_CUBE
+        if is_telling and case.layer not in glossary.FORMULATIONS and (row.peak_bytes or 0) >= cube:
+            largest[case.layer] = row
+    return [
+        f"{layer} seems to store a batch × out × in tensor: it needs {size(row.peak_bytes)} "
+        f"at batch {row.case.batch}. linearbench.layers.fuse(module) runs such code without one, "
+        "and --fuse measures that."
+        for layer, row in largest.items()
+    ]
 
 
 def incomplete(record: Record) -> str:

@@ -40,6 +40,7 @@ class _Options(TypedDict, total=False):
     max_call: Amount
     input_shape: list[Count]
     surrogate_gradients: bool
+    fuse: bool
 
 
 class _Case(NamedTuple):

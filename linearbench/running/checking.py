@@ -10,7 +10,7 @@ from linearbench.measure.environment import environment
 from linearbench.results.verdicts import Preamble, Verdict
 from linearbench.running.check_job import CheckJob, Trying
 from linearbench.running.supervisor import Activity, Send
-from linearbench.subjects.specs import Spec
+from linearbench.subjects.specs import Spec, fused_label
 
 
 def work(send: Send, job: CheckJob) -> None:
@@ -18,22 +18,26 @@ def work(send: Send, job: CheckJob) -> None:
     machine.devices(options.devices)
     layers = options.chosen(list(FORMULATIONS))
     examples = [notebook.reproduce(spec) for spec in layers.values() if spec in FORMULATIONS]
-    order = list(dict.fromkeys([*FORMULATIONS, *layers]))
+    forms = [(name, False) for name in layers] + [(name, True) for name in layers if options.fuse]
+    labels = {form: fused_label(form[0]) if form[1] else form[0] for form in forms}
+    order = list(dict.fromkeys([*FORMULATIONS, *labels.values()]))
     send(Preamble(order, environment(options.seed), examples, options.devices))
     # All are loaded first, so that a mistyped SPEC is reported at once.
-    due = [name for name in layers if not job.is_done(name)]
-    checks = [load(send, job, name, layers[name], options.reference) for name in due]
-    for position, check in enumerate(checks, len(layers) - len(due)):
-        give_verdicts(send, job, check, (position / len(layers), 1 / len(layers)))
+    due = [form for form in forms if not job.is_done(labels[form])]
+    checks = [load(send, job, name, layers[name], options.reference, fused) for name, fused in due]
+    for position, check in enumerate(checks, len(forms) - len(due)):
+        give_verdicts(send, job, check, (position / len(forms), 1 / len(forms)))
 
 
-def load(send: Send, job: CheckJob, name: str, layer: Spec, reference: Spec) -> Check:
+def load(send: Send, job: CheckJob, name: str, layer: Spec, reference: Spec, fused: bool = False) -> Check:
     options = job.options
     reference_name = options.names(list(FORMULATIONS))[reference or "linear"]
-    send(Activity(name, Trying(reference_name)))
+    send(Activity(fused_label(name) if fused else name, Trying(reference_name)))
     example = job.example_input if job.example_input is not None else options.input_shape or None
     names = name, reference_name
-    return Check.of(layer, reference or None, options.seed, names, example, options.surrogate_gradients)
+    return Check.of(
+        layer, reference or None, options.seed, names, example, options.surrogate_gradients, fused
+    )
 
 
 def give_verdicts(send: Send, job: CheckJob, check: Check, span: Sequence[float]) -> None:

@@ -37,6 +37,11 @@ class Lineup:
         self._places: dict[tuple[int, int], Example] = {}
         given = options.input_shape if job.example_input is None else job.example_input
         self._load(Example.of(given) if options.input_shape else None)
+        self._plain_of = {specs.fused_label(name): name for name in self._chosen if options.fuse}
+        self._lost |= {name for name, plain in self._plain_of.items() if plain in self._lost}
+        for name, plain in self._plain_of.items():
+            if name not in self._lost:
+                self._subjects[name] = self._subjects[plain].fused()
         require_own_operators(own.maker.home for own in self._subjects.values())
 
     def _load(self, given: Example | None) -> None:
@@ -65,9 +70,13 @@ class Lineup:
 
     def descriptions(self) -> dict[str, str]:
         """The first line of each layer's own docstring, for the report."""
-        return {
+        own = {
             name: self._subjects[name].maker.summary if name in self._subjects else ""
             for name in self.specs.values()
+        }
+        return own | {
+            name: f"{plain}, with its broadcasts run in kernels"
+            for name, plain in sorted(self._plain_of.items())
         }
 
     def standard(self, case: Case) -> Standard:
@@ -78,6 +87,8 @@ class Lineup:
                 self._placed(name, widths) for name in (case.layer, self._third or case.reference)
             )
             options, reference = self._options, SELF if self._is_held_to_itself(layer) else other
+            if reference == SELF and layer.is_fused:
+                reference = self._placed(self._plain_of[layer.name], widths)
             self._standards[key] = standard_for(layer, reference, options.seed, options.tf32)
         return self._standards[key]
 
@@ -108,6 +119,9 @@ class Lineup:
             if example := layer.example or self._places.get((width, outputs)):
                 own = own._replace(input_shape=example.shape[1:])
             yield from (own._replace(layer=case.reference), own)
+
+    def has_own_formula(self, case: Case) -> bool:
+        return self._is_held_to_itself(self._subjects[case.layer])
 
     def _is_held_to_itself(self, layer: Subject) -> bool:
         return layer.name != "linear" and is_held_to_itself(layer, self.held_to or None)

@@ -63,7 +63,7 @@ class Roster:
     def labels(self, case: Case) -> dict[str, Any]:
         """What a row must say of a layer that is not just another form of its reference."""
         standard = self._lineup.standard(case)
-        labels = {"checked_against": SELF} if standard.is_self else {}
+        labels = {"checked_against": SELF} if self._lineup.has_own_formula(case) else {}
         return labels | ({} if standard.reference.has_one_weight else {"one_product": False})
 
     def state_elements(self, case: Case) -> float:

@@ -37,6 +37,10 @@ class Named:
 Spec = str | Named
 
 
+def fused_label(name: str) -> str:
+    return f"fuse({name})"
+
+
 def of(layer: object) -> Spec:
     """From a SPEC, a class, a factory or a module."""
     if isinstance(layer, str | Named):

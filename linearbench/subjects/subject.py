@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from linearbench.subjects import inputs
+from linearbench.layers import fuse
+from linearbench.subjects import inputs, specs
 from linearbench.subjects.construction import Maker, cast
 from linearbench.subjects.inputs import Example
 from linearbench.subjects.layer import BIAS, WEIGHT, Layer, Slot
@@ -32,6 +33,7 @@ class Subject:
     first_output: bool = False
     has_rows: bool = True  # it maps rows of `in` features to as many rows of `out`
     on_channels: bool = False
+    is_fused: bool = False
     spec: str | None = None  # as the user typed it
 
     @property
@@ -62,7 +64,7 @@ class Subject:
         if self.primed:
             with torch.no_grad():
                 module(self.input(3, in_features, device, dtype))
-        return self.around(module)
+        return self.around(fuse(module) if self.is_fused else module)
 
     def around(self, module: nn.Module) -> Layer:
         own = {name: Slot(name) for name, tensor in named_state(module).items() if is_plain(tensor)}
@@ -77,6 +79,9 @@ class Subject:
         else:
             x = inputs.draw((batch, width), random, self.positive)
         return x.to(device, dtype if x.is_floating_point() else x.dtype)
+
+    def fused(self) -> "Subject":
+        return replace(self, name=specs.fused_label(self.name), is_fused=True)
 
     def on(self, example: Example, widths: tuple[int, int]) -> "Subject":
         """One of our formulations on another layer's input, as a user would put it in that layer's place."""

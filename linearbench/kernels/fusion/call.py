@@ -1,4 +1,4 @@
-"""What stands in the graph for some reductions of one cube: a program, and how real tensors map to its axes."""
+"""What stands in the graph for some reductions of one cube: a program, and where tensors lie on its axes."""
 
 import itertools
 import math
@@ -29,7 +29,11 @@ from linearbench.kernels.problem import Reduction
 from linearbench.kernels.program import Output, program_of
 
 _EXACT_COUNT = 1 << 24  # in float32
-_REDUCE_REST = {Reduction.SUM: torch.sum, Reduction.MAX: torch.amax, Reduction.MIN: torch.amin}
+_REDUCE_REST: dict[Reduction, Callable[..., Tensor]] = {
+    Reduction.SUM: torch.sum,
+    Reduction.MAX: torch.amax,
+    Reduction.MIN: torch.amin,
+}
 
 Change = Callable[[Tensor], Tensor]
 
@@ -113,7 +117,7 @@ class FusedCall:
 
     def _plan(self, sizes: tuple[int, ...], threads: int, *strides: tuple[int, ...]) -> _Plan:
         lengths = [math.prod(sizes[factor] for factor in factors) for factors in self._on_axis]
-        copies, layouts = [], list[dispatch.Layout]()
+        copies, layouts = list[tuple[int, Change]](), list[dispatch.Layout]()
         for position, (leaf, own, (dtype, device)) in enumerate(
             zip(self.leaves, strides, self._given, strict=True)
         ):

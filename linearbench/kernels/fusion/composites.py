@@ -19,10 +19,10 @@ def add_call(anchor: fx.Node, function: Any, *args: Any, **kwargs: Any) -> fx.No
     """Before `anchor`, and as a part of the same pass and line of code."""
     with anchor.graph.inserting_before(anchor):
         call = anchor.graph.call_function(function, args, kwargs)
-    examples, keywords = fx.map_arg((args, kwargs), lambda source: source.meta["val"])  # type: ignore[misc]
+    examples, keywords = fx.map_arg((args, kwargs), lambda source: source.meta["val"])
     tensors = (own.meta.get("val") for own in anchor.graph.nodes)
-    with next(own for own in tensors if hasattr(own, "fake_mode")).fake_mode:  # type: ignore[union-attr]
-        call.meta = inherited(anchor) | {"val": function(*examples, **keywords)}  # type: ignore[arg-type]
+    with next(own for own in tensors if hasattr(own, "fake_mode")).fake_mode:
+        call.meta = inherited(anchor) | {"val": function(*examples, **keywords)}
     return call
 
 
@@ -84,12 +84,12 @@ def _shifted(emit: _Writer, x: fx.Node, dim: int) -> tuple[fx.Node, fx.Node, fx.
 
 
 def _softmax(emit: _Writer, x: fx.Node, dim: int, *_: Any) -> fx.Node:
-    _, powers, total = _shifted(emit, x, dim)
+    powers, total = _shifted(emit, x, dim)[1:]
     return emit.narrowed(emit(aten.mul.Tensor, powers, emit(aten.reciprocal.default, total)))
 
 
 def _log_softmax(emit: _Writer, x: fx.Node, dim: int, *_: Any) -> fx.Node:
-    shifted, _, total = _shifted(emit, x, dim)
+    shifted, _powers, total = _shifted(emit, x, dim)
     return emit.narrowed(emit(aten.sub.Tensor, shifted, emit(aten.log.default, total)))
 
 

@@ -19,6 +19,8 @@ class Note(NamedTuple):
     code: str  # the user's line
 
     def __str__(self) -> str:
+        if not self.shape:
+            return f"not fused: {self.what}"
         when, cube = "forward" if self.in_forward else "backward", " × ".join(map(str, self.shape))
         verdict = f"fused: {when}, {cube}" if self.is_fused else f"not fused: {when}, {cube} is stored"
         return f"{verdict}: {self.what}" + (f"\n    {self.code}" if self.code else "")
@@ -39,6 +41,10 @@ def stored(cube: fx.Node, user: fx.Node, in_forward: bool) -> Note:
 def unsized(call: fx.Node, in_forward: bool) -> Note:
     shape = call.all_input_nodes[0].meta["val"].shape
     return _note(False, in_forward, shape, "the graph does not give one of its sizes", call)
+
+
+def failed(error: BaseException | None) -> Note:
+    return Note(False, True, (), f"a fault in linearbench, so a graph runs as before: {error!r}", "")
 
 
 def _note(is_fused: bool, in_forward: bool, shape: Sequence[Any], what: str, call: fx.Node) -> Note:

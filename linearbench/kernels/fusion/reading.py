@@ -25,7 +25,6 @@ _REDUCTIONS = dict.fromkeys(("sum", "mean"), Reduction.SUM)
 _REDUCTIONS |= dict.fromkeys(("amax", "max", "argmax"), Reduction.MAX)
 _REDUCTIONS |= dict.fromkeys(("amin", "min", "argmin"), Reduction.MIN)
 _LONGEST_EXPRESSION = 300  # nodes
-# With one row there is no cube, but a tensor of a weight's size, which is worth fusing if it is this large.
 _FEWEST_ELEMENTS, _SHORTEST_REDUCTION = 1 << 14, 32
 
 
@@ -63,8 +62,8 @@ class Stored(NamedTuple):
 
 
 class Reading:
-    def __init__(self, graph: fx.Graph):
-        self._graph = graph
+    def __init__(self, graph: fx.Graph, with_backward: bool):
+        self._graph, self._with_backward = graph, with_backward
         self._real: set[fx.Node] = set()
         self._helpers: dict[tuple[Any, ...], fx.Node] = {}
         self.stored: list[Stored] = []
@@ -163,7 +162,7 @@ class Reading:
         if name == "scatter":
             return self._scattered(call)
         shapes = [getattr(source.meta["val"], "shape", ()) for source in call.all_input_nodes]
-        is_outer_product = name == "mm" and is_one(shapes[0][1])
+        is_outer_product = name == "mm" and is_one(call.all_input_nodes[0].meta["val"].shape[1])
         if not (shapes and all(_stretches(shape, example.shape) for shape in shapes)) or _is_random(call):
             return None
         values = broadcast([self._argument(call, source) for source in call.all_input_nodes], example.shape)
@@ -224,9 +223,19 @@ class Reading:
             and example.dtype == call.all_input_nodes[0].meta["val"].dtype
         ):
             self._lazies[call] = value.reshaped(example.shape)
-        elif _is_worth_fusing(value, factors) and example.is_contiguous() and _is_exact(found):
-            if axes.assigned(value.sizes, [found.demand]):
-                self.reductions[call] = found
+        elif self._is_worth_fusing(value, factors) and example.is_contiguous() and _can_fuse(found):
+            self.reductions[call] = found
+
+    def _is_worth_fusing(self, value: Lazy, factors: frozenset[int]) -> bool:
+        hints = list(map(torch_private.size_hint, value.sizes))
+        if not factors or value.is_cube:
+            return bool(factors) and len(hints) > 1
+        # With one row there is no cube, but a tensor of a weight's size. A backward pass stores one anyway.
+        is_large = (
+            math.prod(hints) >= _FEWEST_ELEMENTS
+            and math.prod(hints[f] for f in factors) >= _SHORTEST_REDUCTION
+        )
+        return is_large and value.is_computed and bool(value.leaves) and not self._with_backward
 
     def _is_computed(self, source: fx.Node) -> bool:
         return source in self._lazies and self._lazies[source].is_computed
@@ -236,7 +245,7 @@ class Reading:
         if not values or not _takes_plain_tensors(call):
             return False
         if call.target in composites.REDUCING:
-            return _is_worth_fusing(values[0], frozenset(range(len(values[0].sizes))))
+            return self._is_worth_fusing(values[0], frozenset(range(len(values[0].sizes))))
         if call.target in composites.PRODUCTS:  # with more than a vector, BLAS is quicker
             is_thin = call.target is aten.mv.default or any(map(is_one, call.meta["val"].shape))
             return is_thin and not call.kwargs and any(own.is_cube and own.is_computed for own in values)
@@ -309,18 +318,10 @@ def _reduced_dims(call: fx.Node, rank: int) -> frozenset[int]:
     return frozenset(dim % rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank)) if rank)
 
 
-def _is_worth_fusing(value: Lazy, factors: frozenset[int]) -> bool:
-    hints = list(map(torch_private.size_hint, value.sizes))
-    is_large = (
-        math.prod(hints) >= _FEWEST_ELEMENTS and math.prod(hints[f] for f in factors) >= _SHORTEST_REDUCTION
-    )
-    return bool(factors) and (
-        (value.is_cube and len(hints) > 1) or (value.is_computed and is_large and bool(value.leaves))
-    )
-
-
-def _is_exact(found: Reducing) -> bool:
-    """The backward of `amax` finds the winners again with ==, and tiles may round differently the second time."""
-    if found.reduction == Reduction.SUM:
-        return True
-    return found.value.expr.dtype in FLOATS and all(expr.op != "aten" for expr in walk([found.value.expr]))
+def _can_fuse(found: Reducing) -> bool:
+    if found.reduction != Reduction.SUM:
+        # The backward of `amax` finds its winners again with ==, and tiles may round differently then.
+        is_repeatable = all(expr.op != "aten" for expr in walk([found.value.expr]))
+        if not is_repeatable or found.value.expr.dtype not in FLOATS:
+            return False
+    return axes.assigned(found.value.sizes, [found.demand]) is not None

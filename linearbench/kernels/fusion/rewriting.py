@@ -20,7 +20,7 @@ def fuse(module: fx.GraphModule, forward_outputs: int | None = None) -> list[not
     """The graph's outputs past `forward_outputs` are gradients."""
     graph = module.graph
     graph.eliminate_dead_code()
-    reading = Reading(graph)
+    reading = Reading(graph, with_backward=forward_outputs is not None)
     results: Any = graph.output_node().args[0]
     forward = _reachable(
         [own for own in results[:forward_outputs] if isinstance(own, fx.Node)], "all_input_nodes"
@@ -66,9 +66,11 @@ def _replace(group: Sequence[Reducing], sources: dict[str, fx.Node], in_forward:
     anchor, sizes = max(members), group[0].value.sizes
     assignment = axes.assigned(sizes, [own.demand for own in group])
     assert assignment
-    fused = FusedCall(group, assignment, {name: call.meta.get("val") for name, call in sources.items()})
+    fused = FusedCall(
+        group, assignment, {name: call.meta["val"] for name, call in sources.items() if "val" in call.meta}
+    )
     try:
-        arguments = (
+        arguments: Any = (
             [size_node(anchor, size) for size in sizes],
             *(sources[leaf.name] for leaf in fused.leaves),
         )
