@@ -9,7 +9,9 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
+import linearbench
 from linearbench.benchmarks import broadcasts
+from linearbench.kernels.fusion import rewriting
 from linearbench.kernels.fusion.backend import compile_graph
 from linearbench.layers import fuse
 from linearbench.measure.memory import usage
@@ -147,3 +149,54 @@ def test_a_fused_module_is_the_same_module():
         assert_all_fused(twin)
     with pytest.raises(TypeError, match="a built module or a function"):
         fuse(broadcasts.Tutorial)
+
+
+def test_second_derivatives_and_a_second_backward():
+    layer, x = broadcasts.RBF(8, 5).double(), torch.randn(4, 8, dtype=torch.float64, requires_grad=True)
+
+    def penalised(function):
+        function(x).sum().backward()
+        y = function(x.tanh())
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        (again,) = torch.autograd.grad(y.sum(), x, retain_graph=True)
+        return again, torch.autograd.grad(slope.square().sum() + y.sum(), [x, *layer.parameters()])
+
+    assert_close(penalised(fuse(layer)), penalised(layer))
+
+
+def test_a_graph_with_dropout_is_not_run_again():
+    fast, x = fuse(nn.Sequential(nn.Dropout(), broadcasts.RBF(8, 5))), torch.randn(4, 8, requires_grad=True)
+    (slope,) = torch.autograd.grad(fast(x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        slope.sum().backward()
+
+
+def test_errors_are_the_plain_modules():
+    with pytest.raises(RuntimeError, match=r"^The size of tensor a"):
+        fuse(broadcasts.L1(8, 5))(torch.ones(3, 7))
+
+
+def test_a_fault_of_ours_costs_only_speed(monkeypatch):
+    monkeypatch.setattr(rewriting, "Reading", None)
+    fast, inputs = fuse(WRITTEN["view"]), arguments()
+    assert_close(results(fast, inputs), results(WRITTEN["view"], inputs))
+    assert "a fault in linearbench" in str(fast.explain())
+
+
+def test_check_holds_the_fused_form_to_the_layer():
+    (verdict,) = linearbench.assert_agrees(
+        broadcasts.Tutorial, fuse=True, dtype="float32", device="cpu", only="1-D input"
+    )
+    assert (verdict.layer, verdict.reference) == ("fuse(Tutorial)", "Tutorial")
+
+
+def test_run_suggests_fuse_and_then_measures_it():
+    cases = {"shapes": (64, 48), "batch_sizes": 16, "modes": ["forward"], "budget": 0.01, "progress": False}
+    assert "RBF seems to store a batch × out × in tensor" in str(
+        linearbench.run(broadcasts.RBF, device="cpu", **cases)
+    )
+    found = linearbench.run(broadcasts.RBF, fuse=True, device="cpu", **cases)
+    peaks = {row["layer"]: row["peak_bytes"] for row in found.rows if row["status"] == "ok"}
+    assert peaks["fuse(RBF)"] < 4 * 16 * 64 * 48 < peaks["RBF"] and "seems to store" not in str(found)
+    with pytest.raises(ValueError, match="name one with --layer"):
+        linearbench.check(fuse=True)

@@ -4,7 +4,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from linearbench.agreement.backends import inexact_backend
 from linearbench.agreement.choosing import standard_for
 from linearbench.agreement.diagnosis import likely_cause
 from linearbench.agreement.examiner import Examiner
+from linearbench.agreement.features import no_logs
 from linearbench.agreement.judging import Inexact, Limited, Mismatch, NoReference
 from linearbench.agreement.standard import Standard
 from linearbench.agreement.trials import Trial, trials
@@ -188,7 +189,8 @@ class Check:
     def _attempt(self, trial: Trial, verdict: Verdict, standard: Standard) -> float:
         exam = self._examiner(verdict, trial.id, standard)
         try:
-            trial.run(exam)
+            with no_logs() if standard.layer.is_fused else nullcontext():
+                trial.run(exam)
         except Exception as error:
             if type(error).__name__ != "FailOnRecompileLimitHit":
                 raise

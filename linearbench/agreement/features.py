@@ -134,7 +134,7 @@ def compiled(exam: Examiner, shape: Shape, leading: bool) -> None:
             )
         return backward(layer, probe, x, y) if grad else {OUTPUT: y}
 
-    with machine.any_number_of_compiles(), _no_logs():
+    with machine.any_number_of_compiles(), no_logs():
         try:
             exam.verify(layer, probe, how=compiling)
         except Exception as error:
@@ -150,7 +150,7 @@ def _require_right(exam: Examiner, layer: Layer, probe: Probe, load: bool) -> No
 
 
 @contextmanager
-def _no_logs() -> Iterator[None]:
+def no_logs() -> Iterator[None]:
     """The tracer logs pages about what the finding says in a line."""
     before = logging.root.manager.disable
     logging.disable()

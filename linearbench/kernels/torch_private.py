@@ -57,6 +57,11 @@ def is_tracing_error(error: Exception) -> bool:
     return isinstance(error, importlib.import_module("torch._dynamo.exc").TorchRuntimeError)
 
 
+def is_compiled_step(step: Any) -> bool:
+    """Whether a node of autograd's graph is the backward pass of a compiled graph."""
+    return type(step).__name__ == "CompiledFunctionBackward"
+
+
 def size_hint(size: Any) -> int:
     """What a size was in the call that is being compiled; 0 if it depends on data."""
     return size if isinstance(size, int) else size.node.hint or 0
@@ -73,6 +78,7 @@ def with_both_passes(
     For training the graph has the backward pass too, and `change` is told how many outputs are the forward's.
     """
     from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch import config
     from torch._functorch.aot_autograd import make_boxed_func
     from torch._functorch.partitioners import default_partition
 
@@ -92,7 +98,8 @@ def with_both_passes(
         "bw_compiler": as_it_is,
         "inference_compiler": infer,
     }
-    return aot_autograd(**compilers, partition_fn=partition, decompositions=table)(module, inputs)
+    with config.patch(donated_buffer=False):  # with those, a backward pass cannot run twice
+        return aot_autograd(**compilers, partition_fn=partition, decompositions=table)(module, inputs)
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from linearbench.kernels import torch_private
-from linearbench.kernels.fusion import notes, rewriting
+from linearbench.kernels.fusion import notes, rewriting, twice
 from linearbench.kernels.fusion.notes import Note
 
 _LOG = logging.getLogger("linearbench.fuse")
@@ -24,8 +24,11 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """Both passes are fused in one graph before torch decides what to save, so it never saves a cube."""
     found: list[Note] = []
+    runs_again = False
 
     def fuse(graph: fx.GraphModule, forward_outputs: int | None) -> None:
+        nonlocal runs_again
+        runs_again = forward_outputs is not None and twice.can_run_again(module, graph, forward_outputs)
         try:
             found.extend(rewriting.fuse(graph, forward_outputs))
         except Exception as error:
@@ -40,4 +43,6 @@ def compile_graph(
         found = [notes.failed(failure.__cause__)]
     for note in found:
         hear(note)
-    return compiled if any(note.is_fused for note in found) else module.forward
+    if not any(note.is_fused for note in found):
+        return module.forward
+    return twice.differentiable_twice(compiled, module) if runs_again else compiled
