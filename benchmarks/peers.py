@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from linearbench.benchmarks import broadcasts
 from linearbench.kernels import torch_private
 from linearbench.kernels.formula import Op
 from linearbench.kernels.ops import NAMED_OPS
-from linearbench.layers import broadcast_reduce
+from linearbench.layers import broadcast_reduce, fuse
 
 Function = Callable[[Tensor, Tensor], Tensor]
 
@@ -54,6 +55,15 @@ def _ours_and_compiled(op: str | Op, reduce: str = "sum") -> list[Callable[[int,
     return [_layer(partial(broadcast_reduce, op=op, reduce=reduce)), _layer(compiled)]
 
 
+def _fused_and_compiled(plain: Callable[[int, int], nn.Module]) -> list[Callable[[int, int], nn.Module]]:
+    def compiled(in_features: int, out_features: int) -> nn.Module:
+        module = plain(in_features, out_features)
+        module.compile(dynamic=False)
+        return module
+
+    return [lambda in_features, out_features: fuse(plain(in_features, out_features)), compiled]
+
+
 def _tropical(x: Tensor, weight: Tensor) -> Tensor:
     from tropical_gemm import maxplus_matmul_2d
     from tropical_gemm.pytorch import tropical_maxplus_matmul
@@ -80,3 +90,12 @@ power, compiled_power = _ours_and_compiled(lambda x, w: (x - w).abs() ** 1.5)
 cdist_l1 = _layer(partial(torch.cdist, p=1))
 cdist_sqdist = _layer(lambda x, w: torch.cdist(x, w, compute_mode="donot_use_mm_for_euclid_dist").square())
 tropical_max_plus = _layer(_tropical)
+
+tutorial_module, compiled_tutorial_module = _fused_and_compiled(broadcasts.Tutorial)
+l1_module, compiled_l1_module = _fused_and_compiled(broadcasts.L1)
+max_plus_module, compiled_max_plus_module = _fused_and_compiled(broadcasts.MaxPlus)
+logsumexp_module, compiled_logsumexp_module = _fused_and_compiled(broadcasts.LogSumExp)
+rbf_module, compiled_rbf_module = _fused_and_compiled(broadcasts.RBF)
+kan_module, compiled_kan_module = _fused_and_compiled(broadcasts.FourierKAN)
+attention_module, compiled_attention_module = _fused_and_compiled(broadcasts.AdditiveAttention)
+adder_module, compiled_adder_module = _fused_and_compiled(broadcasts.AdderConv)

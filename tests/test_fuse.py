@@ -185,7 +185,7 @@ def test_a_fault_of_ours_costs_only_speed(monkeypatch):
 
 def test_check_holds_the_fused_form_to_the_layer():
     (verdict,) = linearbench.assert_agrees(
-        broadcasts.Tutorial, fuse=True, dtype="float32", device="cpu", only="1-D input"
+        broadcasts.Tutorial, fuse=True, dtype="float32", device="cpu", only="3-D input/2x3"
     )
     assert (verdict.layer, verdict.reference) == ("fuse(Tutorial)", "Tutorial")
 

@@ -78,9 +78,9 @@ def with_both_passes(
     For training the graph has the backward pass too, and `change` is told how many outputs are the forward's.
     """
     from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch import config
     from torch._functorch.aot_autograd import make_boxed_func
     from torch._functorch.partitioners import default_partition
+    from torch._guards import TracingContext
 
     def as_it_is(graph: fx.GraphModule, _: Any) -> Any:
         return make_boxed_func(graph.forward)
@@ -93,13 +93,14 @@ def with_both_passes(
         change(graph, options["num_fwd_outputs"])
         return default_partition(graph, examples, **options)
 
-    compilers: dict[str, Any] = {
-        "fw_compiler": as_it_is,
-        "bw_compiler": as_it_is,
-        "inference_compiler": infer,
-    }
-    with config.patch(donated_buffer=False):  # with those, a backward pass cannot run twice
-        return aot_autograd(**compilers, partition_fn=partition, decompositions=table)(module, inputs)
+    def forward(graph: fx.GraphModule, examples: Any) -> Any:
+        # We write over no saved tensor, so the backward pass may run twice.
+        metadata: Any = TracingContext.get().fw_metadata
+        metadata.bw_donated_idxs = []
+        return as_it_is(graph, examples)
+
+    compilers: dict[str, Any] = {"fw_compiler": forward, "bw_compiler": as_it_is, "inference_compiler": infer}
+    return aot_autograd(**compilers, partition_fn=partition, decompositions=table)(module, inputs)
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

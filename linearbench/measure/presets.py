@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from linearbench.results.case import MODES
@@ -35,6 +35,9 @@ _SKINNY = (
     Sweep(((3, 10), (16, 16)), (100_000,), _BOTH_PASSES),
     Sweep(((2048, 16384), (128, 200_000)), (1,), _BOTH_PASSES),  # too large for the caches
 )
+_POINTS = (((576, 1024), 32), ((1237, 709), 200), ((5, 12), 50_000), ((128, 100_000), 1))
+_MODULES = ("tutorial", "l1", "max_plus", "logsumexp", "rbf", "kan", "attention", "adder")
+_MODULE_POINTS = (((576, 1024), 32), ((384, 512), 128))
 
 
 def _product_race(sweep: Sweep) -> Iterator[Sweep]:
@@ -45,9 +48,9 @@ def _product_race(sweep: Sweep) -> Iterator[Sweep]:
     yield replace(sweep, layers=("linear",), dtypes=("float64",), shapes=sweep.shapes[:2])
 
 
-def _race(op: str, *others: str) -> Iterator[Sweep]:
+def _race(op: str, *others: str, points: Sequence[tuple[tuple[int, int], int]] = _POINTS) -> Iterator[Sweep]:
     reference, *layers = (f"{_PEERS}:{way}{op}" for way in ("", "compiled_", *others))
-    for shape, batch in ((576, 1024), 32), ((1237, 709), 200), ((5, 12), 50_000), ((128, 100_000), 1):
+    for shape, batch in points:
         yield Sweep((shape,), (batch,), _BOTH_PASSES, layers=tuple(layers), reference=reference)
 
 
@@ -78,6 +81,7 @@ PRESETS = {
                 for op in ("logsumexp", "user_op", "tanh", "log", "sin", "gelu", "power")
                 for race in _race(op)
             ),
+            *(race for name in _MODULES for race in _race(f"{name}_module", points=_MODULE_POINTS)),
         ),
         budget=0.4,
         max_call=2.5,

@@ -31,6 +31,16 @@ _OPS = {
     "gelu": "the sum of gelu(x - w)",
     "power": "the sum of |x - w| to the power 1.5",
 }
+_MODULES = {
+    "tutorial": "the tutorial's broadcast layer",
+    "l1": "an L1 layer",
+    "max_plus": "a max-plus layer",
+    "logsumexp": "a log-sum-exp layer",
+    "rbf": "an RBF layer with widths",
+    "kan": "a Fourier KAN layer",
+    "attention": "additive attention",
+    "adder": "AdderNet's convolution",
+}
 
 
 def lines(record: Record) -> dict[str, str]:
@@ -38,6 +48,11 @@ def lines(record: Record) -> dict[str, str]:
     known = record.descriptions | FORMULATIONS
     if record.options.get("preset") == "kernels":
         known |= {way + op: f"{what}, by {how}" for way, how in _WAYS.items() for op, what in _OPS.items()}
+        for name, what in _MODULES.items():
+            known[f"{name}_module"], known[f"compiled_{name}_module"] = (
+                f"{what}, by fuse",
+                f"{what}, by torch.compile",
+            )
     against = {row.case.layer: row for row in record.rows}
     return {
         layer: known.get(layer)
