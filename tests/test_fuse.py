@@ -42,6 +42,12 @@ WRITTEN = {
     "a mask": lambda x, w, v, s: (x[:, None] + w).masked_fill(w > 1, -torch.inf).logsumexp(-1),
     "in place": lambda x, w, v, s: (x[:, None] - w).abs_().mul_(v).sum((1, 2)),
     "a vector product": lambda x, w, v, s: torch.tanh(x.view(2, 3, 1, 8) + w) @ v,
+    "mean losses": lambda x, w, v, s: (
+        functional.mse_loss(*torch.broadcast_tensors(x[:, None], w))
+        + functional.huber_loss((x[:, None] * w).sum(-1), v[:5].expand(6, 5))
+    ),
+    "einsum": lambda x, w, v, s: torch.einsum("boi,oi->bo", functional.prelu(x[:, None] - w, s), w),
+    "spread": lambda x, w, v, s: (x[:, None] * w).var(-1) + (x[:, None] - w).abs().std(-1, correction=0),
     "in tiles": lambda x, w, v, s: torch.atan(x[:, None] * w).sum(-1),
 }
 
@@ -130,7 +136,7 @@ def test_what_is_not_fused_runs_as_before_and_says_why():
 def test_a_model_with_no_cube_is_left_alone():
     layer, x = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Softmax(-1)), torch.randn(3, 8)
     fast = fuse(layer)
-    assert torch.equal(fast(x), layer(x)) and repr(fast.explain()) == "no broadcast ends in a reduction here"
+    assert torch.equal(fast(x), layer(x)) and repr(fast.explain()).startswith("no call so far")
 
 
 def test_a_fused_module_is_the_same_module():
@@ -180,14 +186,50 @@ def test_a_fault_of_ours_costs_only_speed(monkeypatch):
     monkeypatch.setattr(rewriting, "Reading", None)
     fast, inputs = fuse(WRITTEN["view"]), arguments()
     assert_close(results(fast, inputs), results(WRITTEN["view"], inputs))
-    assert "a fault in linearbench" in str(fast.explain())
+    assert "fusing it raised: TypeError" in str(fast.explain())
 
 
 def test_check_holds_the_fused_form_to_the_layer():
     (verdict,) = linearbench.assert_agrees(
-        broadcasts.Tutorial, fuse=True, dtype="float32", device="cpu", only="3-D input/2x3"
+        broadcasts.Tutorial, fuse=True, dtype="float32", device="cpu", only="empty batch"
     )
     assert (verdict.layer, verdict.reference) == ("fuse(Tutorial)", "Tutorial")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x[:, None] - x[None]).abs().view(-1, 8).sum(1),
+        lambda x: (x[:, None] + x[:3].sin()).view(-1, 8).max(0).values / len(x),
+        lambda x: functional.binary_cross_entropy(
+            (x[:, None] * x).sum(-1).sigmoid(), x[:, 0].detach().sigmoid().expand(len(x), -1)
+        ),
+    ],
+)
+def test_sizes_that_change(function):
+    fast = fuse(function)
+    for rows in 6, 7, 9:
+        inputs = [torch.randn(rows, 8, dtype=torch.float64, requires_grad=True)]
+        assert_close(results(fast, inputs), results(function, inputs))
+    assert_all_fused(fast)
+
+
+@pytest.mark.parametrize(
+    ("function", "why"),
+    [
+        (lambda x, w: torch.atan(x[:, None] - w).amax(-1), "the kernels have no atan"),
+        (
+            lambda x, w: torch.cat([x[:, None].expand(6, 5, 8), w.expand(6, 5, 8)], -1).sum(-1),
+            "cat needs it whole",
+        ),
+        (lambda x, w: x[:, None] - w, "it is a result"),
+    ],
+)
+def test_reasons(function, why):
+    fast, inputs = fuse(function), arguments()[:2]
+    with torch.no_grad():
+        assert_close(fast(*inputs), function(*inputs))
+    assert why in str(fast.explain())
 
 
 def test_run_suggests_fuse_and_then_measures_it():

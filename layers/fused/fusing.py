@@ -28,7 +28,8 @@ class Explanation(list[Note]):
     def __repr__(self) -> str:
         if self:
             return "\n".join(map(str, self))
-        return "no broadcast ends in a reduction here" if self.has_run else "it has not been called yet"
+        nothing = "no call so far had a broadcast that ends in a reduction; with one row there may be none"
+        return nothing if self.has_run else "it has not been called yet"
 
 
 class FusedFunction:

@@ -67,6 +67,20 @@ def size_hint(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint or 0
 
 
+def size_formula(size: Any) -> tuple[list[str], Callable[..., int]]:
+    """The symbols that a size depends on, and a function of their values."""
+    if isinstance(size, int):
+        return [], lambda: size
+    expression = size.node.expr
+    symbols = sorted(expression.free_symbols, key=str)
+    return list(map(str, symbols)), lambda *values: int(expression.subs(zip(symbols, values, strict=True)))
+
+
+def is_compiler_signal(error: Exception) -> bool:
+    """Whether torch.compile raised it for itself, as when it must trace again."""
+    return isinstance(error, importlib.import_module("torch._dynamo.exc").TorchDynamoException)
+
+
 def with_both_passes(
     module: fx.GraphModule,
     inputs: Sequence[Any],

@@ -12,11 +12,8 @@ from linearbench.kernels.fusion import notes, rewriting, twice
 from linearbench.kernels.fusion.notes import Note
 
 _LOG = logging.getLogger("linearbench.fuse")
-_TWO_RESULTS = (torch.ops.aten.log_sigmoid_forward.default, torch.ops.aten.log_sigmoid_backward.default)
-
-
-class _Failure(Exception):
-    """Ours, and not one of the exceptions by which torch.compile restarts."""
+# Elementwise, but with two results, which a lazy value cannot stand for.
+_TWO_RESULTS = ("log_sigmoid_forward", "log_sigmoid_backward", "_prelu_kernel_backward")
 
 
 def compile_graph(
@@ -29,18 +26,16 @@ def compile_graph(
     def fuse(graph: fx.GraphModule, forward_outputs: int | None) -> None:
         nonlocal runs_again
         runs_again = forward_outputs is not None and twice.can_run_again(module, graph, forward_outputs)
-        try:
-            found.extend(rewriting.fuse(graph, forward_outputs))
-        except Exception as error:
-            raise _Failure from error
+        found.extend(rewriting.fuse(graph, forward_outputs))
 
-    table = torch_private.decompositions([])
+    every = torch_private.decompositions([])
+    table = {own: every[own] for own in (getattr(torch.ops.aten, name).default for name in _TWO_RESULTS)}
     try:
-        compiled = torch_private.with_both_passes(
-            module, inputs, fuse, {own: table[own] for own in _TWO_RESULTS}
-        )
-    except _Failure as failure:
-        found = [notes.failed(failure.__cause__)]
+        compiled = torch_private.with_both_passes(module, inputs, fuse, table)
+    except Exception as error:
+        if torch_private.is_compiler_signal(error):
+            raise
+        found = [notes.failed(error)]
     for note in found:
         hear(note)
     if not any(note.is_fused for note in found):

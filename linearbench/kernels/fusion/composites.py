@@ -11,12 +11,13 @@ import torch
 from torch import fx
 
 from linearbench.kernels.expression import computed_in
+from linearbench.kernels.fusion.sizes import inherited, size_node
 
 aten = torch.ops.aten
+_NONE, _MEAN, _SUM = range(3)  # a loss's reduction
 
 
 def add_call(anchor: fx.Node, function: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    """Before `anchor`, and as a part of the same pass and line of code."""
     with anchor.graph.inserting_before(anchor):
         call = anchor.graph.call_function(function, args, kwargs)
     examples, keywords = fx.map_arg((args, kwargs), lambda source: source.meta["val"])
@@ -26,22 +27,21 @@ def add_call(anchor: fx.Node, function: Any, *args: Any, **kwargs: Any) -> fx.No
     return call
 
 
-def inherited(anchor: fx.Node) -> dict[str, Any]:
-    return {key: value for key, value in anchor.meta.items() if key not in ("val", "tensor_meta")}
-
-
 def written_out(call: fx.Node) -> fx.Node | None:
     """The last of the calls that can stand for this one; None if it is no such composite."""
     writer = _WRITERS.get(call.target)
-    return writer(_Writer(call), *call.args) if writer else None
+    return writer(_Writer(call), *call.args, **call.kwargs) if writer else None
 
 
 class _Writer:
     def __init__(self, call: fx.Node):
-        self._call, self.dtype = call, call.meta["val"].dtype
+        self._call, self.function, self.dtype = call, call.target, call.meta["val"].dtype
 
     def __call__(self, function: Any, *args: Any, **kwargs: Any) -> fx.Node:
         return add_call(self._call, function, *args, **kwargs)
+
+    def divided(self, x: fx.Node, size: Any) -> fx.Node:
+        return self(aten.div.Tensor, x, size_node(self._call, size))
 
     def widened(self, x: fx.Node) -> fx.Node:
         return self._to(x, computed_in(self.dtype))
@@ -63,7 +63,12 @@ def _logsumexp(emit: _Writer, x: fx.Node, dims: list[int], keepdim: bool = False
 
 
 def _norm(
-    emit: _Writer, x: fx.Node, order: float | None = 2, dims: Any = None, keepdim: bool = False
+    emit: _Writer,
+    x: fx.Node,
+    order: float | None = 2,
+    dims: Any = None,
+    keepdim: bool = False,
+    dtype: Any = None,
 ) -> fx.Node | None:
     order, dims = 2 if order is None else order, dims or []
     if order == 0:
@@ -73,6 +78,37 @@ def _norm(
         return emit.narrowed(emit(aten.amax.default if order > 0 else aten.amin.default, size, dims, keepdim))
     total = emit(aten.sum.dim_IntList, emit(aten.pow.Tensor_Scalar, size, order), dims, keepdim)
     return emit.narrowed(total if order == 1 else emit(aten.pow.Tensor_Scalar, total, 1 / order))
+
+
+def _variance(
+    emit: _Writer, x: fx.Node, dims: Any = None, correction: Any = None, keepdim: bool = False
+) -> fx.Node | None:
+    x, shape, lost = emit.widened(x), x.meta["val"].shape, 1 if correction is None else correction
+    if lost not in (0, 1):
+        return None
+    centred = emit(aten.sub.Tensor, x, emit(aten.mean.dim, x, dims, True))
+    total = emit(aten.sum.dim_IntList, emit(aten.pow.Tensor_Scalar, centred, 2), dims, keepdim)
+    variance = emit.divided(total, math.prod(shape[dim] for dim in dims or range(len(shape))) - int(lost))
+    return emit.narrowed(
+        emit(aten.sqrt.default, variance) if emit.function is aten.std.correction else variance
+    )
+
+
+def _loss(
+    emit: _Writer, x: fx.Node, target: fx.Node, reduction: int = _MEAN, *settings: Any
+) -> fx.Node | None:
+    if reduction == _NONE:
+        return None
+    each = emit(emit.function, x, target, _NONE, *settings)
+    return emit(aten.mean.default if reduction == _MEAN else aten.sum.default, each)
+
+
+def _loss_backward(
+    emit: _Writer, grad: fx.Node, x: fx.Node, target: fx.Node, reduction: int, *settings: Any
+) -> fx.Node | None:
+    if reduction != _MEAN:
+        return None
+    return emit(emit.function, emit.divided(grad, x.meta["val"].numel()), x, target, _SUM, *settings)
 
 
 def _shifted(emit: _Writer, x: fx.Node, dim: int) -> tuple[fx.Node, fx.Node, fx.Node]:
@@ -106,22 +142,26 @@ def _log_softmax_backward(emit: _Writer, grad: fx.Node, y: fx.Node, dim: int, *_
 
 
 def _product(emit: _Writer, first: fx.Node, second: fx.Node) -> fx.Node:
-    if second.meta["val"].dim() == 2:
-        first, second = emit(aten.unsqueeze.default, first, 2), emit(aten.unsqueeze.default, second, 0)
+    if second.meta["val"].dim() > 1:
+        first, second = emit(aten.unsqueeze.default, first, -1), emit(aten.unsqueeze.default, second, -3)
     terms = emit(aten.mul.Tensor, emit.widened(first), emit.widened(second))
-    return emit.narrowed(emit(aten.sum.dim_IntList, terms, [1]))
+    return emit.narrowed(emit(aten.sum.dim_IntList, terms, [-2 if second.meta["val"].dim() > 1 else -1]))
 
 
 def _biased_product(emit: _Writer, bias: fx.Node, first: fx.Node, second: fx.Node) -> fx.Node:
     return emit(aten.add.Tensor, _product(emit, first, second), bias)
 
 
+_LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss")
 REDUCING: dict[Any, Callable[..., fx.Node | None]] = {
     aten.logsumexp.default: _logsumexp,
     aten.linalg_vector_norm.default: _norm,
     aten.norm.ScalarOpt_dim: _norm,
 }
-NORMALISING: dict[Any, Callable[..., fx.Node]] = {
+ON_CUBES: dict[Any, Callable[..., fx.Node | None]] = {
+    **dict.fromkeys((aten.var.correction, aten.std.correction), _variance),
+    **{getattr(aten, name).default: _loss for name in _LOSSES},
+    **{getattr(aten, f"{name}_backward").default: _loss_backward for name in _LOSSES},
     aten._softmax.default: _softmax,
     aten._log_softmax.default: _log_softmax,
     aten._softmax_backward_data.default: _softmax_backward,
@@ -129,7 +169,8 @@ NORMALISING: dict[Any, Callable[..., fx.Node]] = {
 }
 PRODUCTS: dict[Any, Callable[..., fx.Node]] = {
     aten.mm.default: _product,
+    aten.bmm.default: _product,
     aten.mv.default: _product,
     aten.addmm.default: _biased_product,
 }
-_WRITERS = REDUCING | NORMALISING | PRODUCTS
+_WRITERS = REDUCING | ON_CUBES | PRODUCTS

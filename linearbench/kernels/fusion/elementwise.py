@@ -46,16 +46,19 @@ def rounded(value: Expr, dtype: torch.dtype) -> Expr:
 
 @lru_cache(maxsize=1024)
 def _template(entries: tuple[Any, ...], default_dtype: torch.dtype) -> Expr | None:
-    inputs = [operand(position, entry.dtype, ()) for position, entry in enumerate(entries[:-1])]
-    lowering = Lowering({2: Axis.FEATURE}, 0, None)
+    """A call that reads a size, as the backward of a mean does, is not elementwise."""
+    *inputs, call = entries
+    found = _traced(inputs, call, 2)
+    return found if found is _traced(inputs, call, 3) else None
+
+
+def _traced(inputs: Sequence[Input], call: Call, length: int) -> Expr | None:
+    entries = (*(own._replace(shape=(length,) * len(own.shape)) for own in inputs), call)
+    operands = [operand(position, own.dtype, ()) for position, own in enumerate(inputs)]
+    lowering = Lowering({length: Axis.FEATURE}, 0, None)
     try:
-        (value,) = lowering.outputs(on_a_new_thread(traced, entries, [Earlier(len(inputs))]), inputs)
-    except (
-        ValueError,
-        RuntimeError,
-        IndexError,
-        TypeError,
-    ):  # it needs more than one dimension, or is refused
+        (value,) = lowering.outputs(on_a_new_thread(traced, entries, [Earlier(len(inputs))]), operands)
+    except (ValueError, RuntimeError, IndexError, TypeError):  # it needs more dimensions, or is refused
         return None
     if any(expr.op == "reduce" for expr in walk([value])):
         return None

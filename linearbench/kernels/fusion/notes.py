@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from linearbench.kernels import torch_private
-from linearbench.kernels.fusion.reading import name_of
+from linearbench.kernels.fusion.reading import Stored, name_of
 
 
 class Note(NamedTuple):
@@ -30,21 +30,19 @@ def fused(call: fx.Node, shape: Sequence[Any], path: str, in_forward: bool) -> N
     return _note(True, in_forward, shape, f"{name_of(call)}, in a {path}".replace("a tiles", "tiles"), call)
 
 
-def stored(cube: fx.Node, user: fx.Node, in_forward: bool) -> Note:
+def stored(found: Stored, in_forward: bool) -> Note:
+    cube, user, why = found
     if user.op == "output":
-        why, place = "it is a result, or crosses a graph break", cube
-    else:
-        why, place = f"{name_of(user) or user.name} needs it whole", user
-    return _note(False, in_forward, cube.meta["val"].shape, why, place)
+        return _note(
+            False, in_forward, cube.meta["val"].shape, "it is a result, or crosses a graph break", cube
+        )
+    return _note(
+        False, in_forward, cube.meta["val"].shape, why or f"{name_of(user) or user.name} needs it whole", user
+    )
 
 
-def unsized(call: fx.Node, in_forward: bool) -> Note:
-    shape = call.all_input_nodes[0].meta["val"].shape
-    return _note(False, in_forward, shape, "the graph does not give one of its sizes", call)
-
-
-def failed(error: BaseException | None) -> Note:
-    return Note(False, True, (), f"a fault in linearbench, so a graph runs as before: {error!r}", "")
+def failed(error: Exception) -> Note:
+    return Note(False, True, (), f"a graph runs as before, since fusing it raised: {error!r}", "")
 
 
 def _note(is_fused: bool, in_forward: bool, shape: Sequence[Any], what: str, call: fx.Node) -> Note:

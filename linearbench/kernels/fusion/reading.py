@@ -1,6 +1,6 @@
 """Follow a graph with lazy values, to find the reductions whose cube nothing else needs."""
 
-import itertools
+import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,6 +15,7 @@ from linearbench.kernels.expression import FLOATS, Expr, computed_in, literal, n
 from linearbench.kernels.fusion import axes, composites, elementwise
 from linearbench.kernels.fusion.composites import add_call
 from linearbench.kernels.fusion.lazy import Lazy, Misfit, broadcast, is_one
+from linearbench.kernels.fusion.sizes import size_node
 from linearbench.kernels.problem import Reduction
 
 aten = torch.ops.aten
@@ -59,6 +60,7 @@ class Stored(NamedTuple):
 
     cube: fx.Node
     user: fx.Node
+    why: str = ""  # if it is a reduction that cannot be fused
 
 
 class Reading:
@@ -66,10 +68,22 @@ class Reading:
         self._graph, self._with_backward = graph, with_backward
         self._real: set[fx.Node] = set()
         self._helpers: dict[tuple[Any, ...], fx.Node] = {}
+        self._refusals: dict[fx.Node, str] = {}
         self.stored: list[Stored] = []
         self._read()
         while self._store_what_is_needed():
             self._read()
+        self.stored += self._copied_views()
+
+    def _copied_views(self) -> Iterator[Stored]:
+        """Expanded tensors, which take no memory until a call makes something as large from one."""
+        for call, value in self._lazies.items():
+            for user in call.users if value.is_cube and len(value.sizes) > 2 else ():
+                result = user.meta.get("val")
+                result = result[0] if isinstance(result, tuple | list) and result else result
+                is_large = isinstance(result, Tensor) and _elements(result.shape) >= _elements(value.sizes)
+                if is_large and not self._takes_lazily(user) and user not in self._real:
+                    yield Stored(call, user)
 
     def _read(self) -> None:
         self._lazies: dict[fx.Node, Lazy] = {}
@@ -77,7 +91,7 @@ class Reading:
         call = next(iter(self._graph.nodes))
         while call.op != "output":
             before = call.prev
-            if last := self._replacement(call):
+            if isinstance(last := self._replacement(call), fx.Node):
                 call.replace_all_uses_with(last)
                 self._graph.erase_node(call)
                 call = before.next
@@ -86,11 +100,9 @@ class Reading:
                 self._follow(call)
             call = call.next
 
-    def _replacement(self, call: fx.Node) -> fx.Node | None:
+    def _replacement(self, call: fx.Node) -> Any:
         if call.target is aten.sym_size.int and self._is_computed(call.all_input_nodes[0]):
-            size = call.meta["val"]
-            sources = (own for own in _before(call) if not self._is_computed(own))
-            return _size_among(list(sources), size, call)  # a cube need not exist to have a size
+            return size_node(call, call.meta["val"])  # a cube need not exist to have a size
         return composites.written_out(call) if self._is_worth_writing_out(call) else None
 
     def _follow(self, call: fx.Node) -> None:
@@ -111,7 +123,9 @@ class Reading:
                 if needy:
                     self._real.add(call)
                     firsts = [user for user in needy if user not in self._real]
-                    self.stored += [Stored(call, user) for user in firsts if value.is_cube]
+                    self.stored += [
+                        Stored(call, user, self._refusals.get(user, "")) for user in firsts if value.is_cube
+                    ]
         return len(self._real) > before
 
     def _takes_lazily(self, user: fx.Node) -> bool:
@@ -162,7 +176,7 @@ class Reading:
         if name == "scatter":
             return self._scattered(call)
         shapes = [getattr(source.meta["val"], "shape", ()) for source in call.all_input_nodes]
-        is_outer_product = name == "mm" and is_one(call.all_input_nodes[0].meta["val"].shape[1])
+        is_outer_product = name in ("mm", "bmm") and is_one(call.all_input_nodes[0].meta["val"].shape[-1])
         if not (shapes and all(_stretches(shape, example.shape) for shape in shapes)) or _is_random(call):
             return None
         values = broadcast([self._argument(call, source) for source in call.all_input_nodes], example.shape)
@@ -223,8 +237,10 @@ class Reading:
             and example.dtype == call.all_input_nodes[0].meta["val"].dtype
         ):
             self._lazies[call] = value.reshaped(example.shape)
-        elif self._is_worth_fusing(value, factors) and example.is_contiguous() and _can_fuse(found):
-            self.reductions[call] = found
+        elif self._is_worth_fusing(value, factors):
+            self._refusals[call] = _refusal(found, example)
+            if not self._refusals[call]:
+                self.reductions[call] = found
 
     def _is_worth_fusing(self, value: Lazy, factors: frozenset[int]) -> bool:
         hints = list(map(torch_private.size_hint, value.sizes))
@@ -247,10 +263,10 @@ class Reading:
         if call.target in composites.REDUCING:
             return self._is_worth_fusing(values[0], frozenset(range(len(values[0].sizes))))
         if call.target in composites.PRODUCTS:  # with more than a vector, BLAS is quicker
-            is_thin = call.target is aten.mv.default or any(map(is_one, call.meta["val"].shape))
+            is_thin = call.target is aten.mv.default or any(map(is_one, call.meta["val"].shape[-2:]))
             return is_thin and not call.kwargs and any(own.is_cube and own.is_computed for own in values)
-        return call.target in composites.NORMALISING and any(
-            own.is_cube and own.is_computed for own in values
+        return call.target in composites.ON_CUBES and any(
+            own.is_cube and len(own.sizes) > 2 for own in values
         )
 
 
@@ -259,27 +275,8 @@ def name_of(call: fx.Node) -> str:
     return call.target.overloadpacket.__name__ if getattr(call.target, "namespace", "") == "aten" else ""  # type: ignore[union-attr]
 
 
-def size_node(anchor: fx.Node, size: Any) -> Any:
-    """An int, or a node before `anchor` that gives this size."""
-    if isinstance(size, int) or str(size).isdigit():
-        return int(size)
-    if found := _size_among(list(_before(anchor)), size, anchor):
-        return found
-    raise Misfit
-
-
-def _size_among(sources: Sequence[fx.Node], size: Any, anchor: fx.Node) -> fx.Node | None:
-    for source in sources:
-        if isinstance(source.meta.get("val"), torch.SymInt) and str(source.meta["val"]) == str(size):
-            return source
-    for source in sources:
-        if str(size) in (shape := list(map(str, getattr(source.meta.get("val"), "shape", ())))):
-            return add_call(anchor, aten.sym_size.int, source, shape.index(str(size)))
-    return None
-
-
-def _before(anchor: fx.Node) -> Iterator[fx.Node]:
-    return itertools.takewhile(lambda call: call is not anchor, anchor.graph.nodes)
+def _elements(sizes: Sequence[Any]) -> int:
+    return math.prod(map(torch_private.size_hint, sizes))
 
 
 def _together(values: list[Lazy]) -> Lazy:
@@ -318,10 +315,13 @@ def _reduced_dims(call: fx.Node, rank: int) -> frozenset[int]:
     return frozenset(dim % rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank)) if rank)
 
 
-def _can_fuse(found: Reducing) -> bool:
-    if found.reduction != Reduction.SUM:
-        # The backward of `amax` finds its winners again with ==, and tiles may round differently then.
-        is_repeatable = all(expr.op != "aten" for expr in walk([found.value.expr]))
-        if not is_repeatable or found.value.expr.dtype not in FLOATS:
-            return False
-    return axes.assigned(found.value.sizes, [found.demand]) is not None
+def _refusal(found: Reducing, example: Tensor) -> str:
+    if found.reduction != Reduction.SUM and found.value.expr.dtype not in FLOATS:
+        return f"the kernels have no {found.name} of integers or booleans"
+    lacking = [json.loads(expr.detail)[0] for expr in walk([found.value.expr]) if expr.op == "aten"]
+    if lacking and found.reduction != Reduction.SUM and not found.with_winners:
+        # Its backward finds the winners again with ==, and tiles may round differently then.
+        return f"the kernels have no {lacking[0].split('.')[1]}, and {found.name} cannot run in tiles"
+    if not example.is_contiguous() or axes.assigned(found.value.sizes, [found.demand]) is None:
+        return "its dimensions do not fit the kernels' four axes"
+    return ""

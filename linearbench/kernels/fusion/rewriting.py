@@ -11,9 +11,8 @@ from linearbench.kernels import dispatch
 from linearbench.kernels.expression import Expr, walk
 from linearbench.kernels.fusion import axes, notes
 from linearbench.kernels.fusion.call import FusedCall
-from linearbench.kernels.fusion.composites import inherited
-from linearbench.kernels.fusion.lazy import Misfit
-from linearbench.kernels.fusion.reading import Reading, Reducing, size_node
+from linearbench.kernels.fusion.reading import Reading, Reducing
+from linearbench.kernels.fusion.sizes import inherited, size_node
 
 
 def fuse(module: fx.GraphModule, forward_outputs: int | None = None) -> list[notes.Note]:
@@ -26,9 +25,7 @@ def fuse(module: fx.GraphModule, forward_outputs: int | None = None) -> list[not
         [own for own in results[:forward_outputs] if isinstance(own, fx.Node)], "all_input_nodes"
     )
     found = [
-        notes.stored(
-            own.cube, own.user, own.user in forward or (own.cube in forward and own.user.op == "output")
-        )
+        notes.stored(own, (own.cube if own.user.op == "output" else own.user) in forward)
         for own in reading.stored
     ]
     sources, pending = {call.name: call for call in graph.nodes}, list(reading.reductions.values())
@@ -69,13 +66,10 @@ def _replace(group: Sequence[Reducing], sources: dict[str, fx.Node], in_forward:
     fused = FusedCall(
         group, assignment, {name: call.meta["val"] for name, call in sources.items() if "val" in call.meta}
     )
-    try:
-        arguments: Any = (
-            [size_node(anchor, size) for size in sizes],
-            *(sources[leaf.name] for leaf in fused.leaves),
-        )
-    except Misfit:
-        return [notes.unsized(own.call, in_forward) for own in group]
+    arguments: Any = (
+        [size_node(anchor, size) for size in sizes],
+        *(sources[leaf.name] for leaf in fused.leaves),
+    )
 
     def fused_reduction(*args: Any) -> list[Tensor]:
         return fused(*args)
