@@ -30,13 +30,20 @@ class Formulation(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):
             raise TypeError(f"input must be a Tensor, not {type(input).__name__}")
-        weight, bias, device = self.weight, self.bias, input.device.type
+        weight, bias = self.weight, self.bias
+        if (y := self._at_once(input, weight, bias)) is not None:
+            return y
+        device = input.device.type
         if device == "meta" or not torch.is_autocast_enabled(device):
             return self._linear(input, weight, bias)
         dtype = torch.get_autocast_dtype(device)
         with torch.autocast(device, enabled=False):
             cast_bias = None if bias is None else _autocast(bias, dtype)
             return self._linear(_autocast(input, dtype), _autocast(weight, dtype), cast_bias)
+
+    def _at_once(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        """The result, where a formulation has a way to it that needs none of the checks."""
+        return None
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         check_operands(x, weight, bias)

@@ -10,9 +10,9 @@ from linearbench.layers.fused.inference import inferred
 class FusedLinear(Formulation):
     """The broadcast multiply and sum in one kernel, with no batch x out x in tensor."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        y = None if torch.compiler.is_compiling() else inferred(input, self.weight, self.bias)
-        return super().forward(input) if y is None else y
+    def _at_once(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        is_own = type(self).compute is FusedLinear.compute
+        return inferred(x, weight, bias) if is_own and not torch.compiler.is_compiling() else None
 
     @staticmethod
     def compute(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -60,8 +60,8 @@ def blocked(problem: Problem, draft: Draft, threads: int) -> Schedule | None:
     )
     kernel = replace(
         kernel,
-        is_ragged=not kernel.roles.is_dot and sizes.swept % kernel.width > 0,
-        has_tail=sizes.depth % kernel.step > 0,
+        is_ragged=kernel.is_ragged or (not kernel.roles.is_dot and sizes.swept % kernel.width > 0),
+        has_tail=kernel.has_tail or sizes.depth % kernel.step > 0,
         in_blocks=min(task.depth, sizes.depth) > block.depth,
         prefetches=prefetches,
     )

@@ -1,6 +1,7 @@
 """Try each way to give the axes their roles, and take the schedule that should be quickest."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -13,6 +14,7 @@ from linearbench.kernels.cpu.tiling import EXACT_ROWS, Draft, Tiling
 from linearbench.kernels.expression import CUBE, Axis
 from linearbench.kernels.problem import Problem, Reduction, Result
 
+_TINY, _ANY_TINY = 1024, (1, 16, 16, 16)  # the most elements in an operand, and sizes that stand for all such
 _WORTH_BLOCKING = 1.5  # times the cycles of the best draft
 
 
@@ -20,10 +22,10 @@ def schedule(problem: Problem, processor: Processor, threads: int) -> Schedule |
     """None if one kernel cannot give all these results."""
     results, first = problem.results, problem.results[0]
     arrays = [*problem.operands, *(array for result in results for array in problem.outputs(result))]
+    is_tiny = _is_tiny(problem.sizes)
+    ones = {axis for axis in CUBE if problem.sizes[axis] == 1 and not is_tiny}
     storages = tuple(
-        Storage(
-            array.dtype, frozenset(axis for axis in CUBE if 1 in (array.strides[axis], problem.sizes[axis]))
-        )
+        Storage(array.dtype, frozenset(axis for axis in CUBE if array.strides[axis] == 1 or axis in ones))
         for array in arrays
     )
     if first.only_at is not None:
@@ -35,9 +37,16 @@ def schedule(problem: Problem, processor: Processor, threads: int) -> Schedule |
         )
 
     _, rows, outputs, features = problem.sizes
-    drafts = _drafts(results, storages, (1, _typical(rows), outputs, features), processor)
-    found = [blocking.blocked(problem, draft.scaled(rows / _typical(rows)), threads) for draft in drafts]
+    sizes = _ANY_TINY if is_tiny else (1, _typical(rows), outputs, features)
+    scale = rows / sizes[Axis.ROW] if not is_tiny else math.prod(problem.sizes[1:]) / math.prod(sizes)
+    drafts = _drafts(results, storages, sizes, processor)
+    found = [blocking.blocked(problem, draft.scaled(scale), threads) for draft in drafts]
     return min(filter(None, found), key=lambda own: own.cycles, default=None)
+
+
+def _is_tiny(sizes: tuple[int, ...]) -> bool:
+    """Then Python takes longer than any kernel, and compiling one for the shape would never pay."""
+    return all(sizes[Axis.BATCH] * sizes[a] * sizes[b] <= _TINY for a, b in itertools.combinations(CUBE, 2))
 
 
 def _typical(rows: int) -> int:
@@ -56,6 +65,9 @@ def _drafts(
         Kernel(results, storages, roles, _lanes(results[0], processor), in_pairs=in_pairs)
         for roles, in_pairs in itertools.product(_roles({result.over for result in results}), pairings)
     ]
+    if sizes == _ANY_TINY:
+        drafts = [draft for kernel in kernels if (draft := Tiling(kernel, sizes, processor).best([(1, 1)]))]
+        return [min(drafts, key=lambda own: own.cycles).for_any_size()] if drafts else []
     drafts = [draft for kernel in kernels if (draft := Tiling(kernel, sizes, processor).best())]
     return [draft for draft in drafts if draft.cycles <= _WORTH_BLOCKING * min(own.cycles for own in drafts)]
 

@@ -1,7 +1,7 @@
 """Choose a kernel's tile, and what it stages, by a rough count of cycles. A vector instruction takes one."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -40,6 +40,12 @@ class Draft(NamedTuple):
     def cycles(self) -> float:
         return self.in_tiles + self.per_held_pass + self.per_swept_pass
 
+    def for_any_size(self) -> "Draft":
+        kernel = self.kernel
+        return self._replace(
+            kernel=replace(kernel, is_ragged=not kernel.roles.is_dot, has_tail=kernel.step > 1)
+        )
+
     def scaled(self, factor: float) -> "Draft":
         """For `factor` times as many rows."""
         held, swept = (1 if axis == Axis.ROW else factor for axis in self.kernel.roles[1::-1])
@@ -69,14 +75,14 @@ class Tiling:
         self._held, self._swept, self._depth = (sizes[axis] for axis in kernel.roles[:3])
         self._itemsize = kernel.staged_dtype.itemsize
 
-    def best(self) -> Draft | None:
+    def best(self, tiles: Iterable[tuple[int, int]] = ()) -> Draft | None:
         readings = itertools.product(
             self._readings(self._terms.held, self._roles.held),
             self._readings(self._terms.swept, self._roles.swept),
         )
         options = [
             (in_tiles + held.per_pass + swept.per_pass, in_tiles, tile, held, swept)
-            for (held, swept), tile in itertools.product(readings, self._tiles())
+            for (held, swept), tile in itertools.product(readings, tiles or self._tiles())
             if (in_tiles := self._cycles(*tile, held, swept)) is not None
         ]
         if not options:
