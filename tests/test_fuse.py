@@ -177,6 +177,12 @@ def test_a_graph_with_dropout_is_not_run_again():
         slope.sum().backward()
 
 
+def test_the_output_may_be_changed_in_place_and_a_sequence_sliced():
+    layers, x = nn.Sequential(broadcasts.L1(8, 5), nn.Tanh()), torch.randn(3, 8, requires_grad=True)
+    assert_close(results(lambda x: fuse(layers[0])(x).mul_(2), [x]), results(lambda x: 2 * layers[0](x), [x]))
+    assert_close(fuse(layers)[:1](x), layers[0](x))
+
+
 def test_errors_are_the_plain_modules():
     with pytest.raises(RuntimeError, match=r"^The size of tensor a"):
         fuse(broadcasts.L1(8, 5))(torch.ones(3, 7))

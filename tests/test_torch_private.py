@@ -87,3 +87,27 @@ def test_packed_product():
 def test_never_compiled():
     ask = torch_private.never_compiled(lambda: torch.compiler.is_compiling())
     assert torch.compile(lambda x: (x + 1, ask()), backend="eager")(torch.ones(1))[1] is False
+
+
+def test_both_passes_with_a_changing_size():
+    seen = []
+
+    def change(graph, forward_outputs):
+        size = next(
+            call.meta["val"] for call in graph.graph.nodes if torch.is_tensor(call.meta.get("val"))
+        ).shape[0]
+        symbols, formula = torch_private.size_formula(2 * size + 1)
+        seen.append((forward_outputs, torch_private.size_hint(size), len(symbols), formula(10)))
+
+    def backend(graph, inputs):
+        return torch_private.with_both_passes(graph, inputs, change, {})
+
+    y = torch.compile(lambda x: x.sin(), backend=backend, dynamic=True)(torch.ones(3, requires_grad=True))
+    assert seen == [(1, 3, 1, 21)] and torch_private.is_compiled_step(y.grad_fn)
+
+
+def test_the_compilers_errors():
+    with pytest.raises(RuntimeError) as caught:
+        torch.compile(lambda x: x + x[1:], backend="eager")(torch.ones(3))
+    assert torch_private.is_tracing_error(caught.value) and torch_private.is_compiler_signal(caught.value)
+    assert not torch_private.is_compiler_signal(RuntimeError())

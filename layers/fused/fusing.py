@@ -5,13 +5,15 @@ import inspect
 import itertools
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx, nn
 
 from linearbench.kernels import torch_private
-from linearbench.kernels.fusion.notes import Note
+
+if TYPE_CHECKING:  # it needs sympy, which is slow to import
+    from linearbench.kernels.fusion.notes import Note
 
 _NUMBERS = itertools.count()
 # Modes, dtypes, and one row or several soon make more than the usual 8 graphs. Old torch has no option.
@@ -20,7 +22,7 @@ _LIMIT: dict[str, Any] = (
 )
 
 
-class Explanation(list[Note]):
+class Explanation(list["Note"]):
     """A note for each reduction that was fused and each cube that is stored, in the calls so far."""
 
     has_run = False
@@ -62,7 +64,7 @@ class FusedFunction:
 
         return compile_graph(graph, inputs, hear=self._hear)
 
-    def _hear(self, note: Note) -> None:
+    def _hear(self, note: "Note") -> None:
         if not any(note._replace(shape=known.shape) == known for known in self._explanation):
             self._explanation.append(note)
 
@@ -99,6 +101,8 @@ class _FusedModule:
     _faces: tuple[nn.Module, FusedFunction]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(self, "_faces"):  # made from the class, as a slice of a Sequential is
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
         return self._faces[1](*args, **kwargs)
 
     def explain(self) -> Explanation:

@@ -140,8 +140,6 @@ def packed_product(
     weight: torch.Tensor, rows: int
 ) -> Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]:
     """(x, bias) -> x Wᵀ + b by oneDNN, on a reordered copy of the weight."""
-    packed, product = (
-        torch.ops.mkldnn._reorder_linear_weight(weight, rows),
-        torch.ops.mkldnn._linear_pointwise.default,
-    )
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    product = torch.ops.mkldnn._linear_pointwise.default
     return lambda x, bias: product(x, packed, bias, "none", [], "")

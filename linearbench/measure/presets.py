@@ -23,6 +23,7 @@ class Preset:
     sweeps: tuple[Sweep, ...]
     budget: float  # seconds of sampling for one case
     max_call: float = 10.0  # a case is skipped if one call is predicted to take longer
+    surrogate_gradients: bool = False  # a layer of its own has them
 
 
 _SPARSE = Sweep(batch_sizes=(1, 8, 64, 512))
@@ -85,5 +86,6 @@ PRESETS = {
         ),
         budget=0.4,
         max_call=2.5,
+        surrogate_gradients=True,
     ),
 }

@@ -16,6 +16,7 @@ from linearbench.agreement.standard import Standard
 from linearbench.agreement.trials import trials
 from linearbench.layers import FORMULATIONS
 from linearbench.measure import machine
+from linearbench.measure.presets import PRESETS
 from linearbench.measure.steps import Step, layer_step, share_equal_parameters, share_weights
 from linearbench.results.case import SELF, Case
 from linearbench.results.notes import NOT_LINEAR_HINT
@@ -153,7 +154,8 @@ class Roster:
 
     def _differences(self, standard: Standard, device: str) -> Mismatch | None:
         """A copy of the layer has the same backward, so only finite differences show a wrong one."""
-        every = trials(standard, 0, self._options.surrogate_gradients) if standard.is_self else ()
+        surrogate = self._options.surrogate_gradients or PRESETS[self._options.preset].surrogate_gradients
+        every = trials(standard, 0, surrogate) if standard.is_self else ()
         for trial in [trial for trial in every if trial.topic == Property.DIFFERENCES][:1]:
             try:
                 trial.run(Examiner(standard, device, standard.layer.dtype, self._options.seed))

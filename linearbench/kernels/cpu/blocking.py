@@ -24,6 +24,7 @@ _ALL_BUFFERS = 8 << 20  # for all threads together
 _SPLIT_TOTALS = 4 << 20
 _CACHE_LINE = 64
 
+_FEWEST_ROWS = 128  # in a task, for staging its swept block to pay
 _TASKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # along one axis
 
 
@@ -107,9 +108,8 @@ def _largest_block(draft: Draft, sizes: _Extents, thread_bytes: int) -> _Extents
         return _Extents(sizes.held, swept, depth)
     waiting = thread_bytes // 2 if kernel.beside_tile else min(thread_bytes // 2, 2 * _SWEPT_BLOCK)
     cells = waiting // (terms.totals_in_tile * kernel.dtype.itemsize)
-    swept = min(
-        swept, max(1, cells // (sizes.held if kernel.beside_tile else min(sizes.held, 128)) // width) * width
-    )
+    rows = sizes.held if kernel.beside_tile else min(sizes.held, _FEWEST_ROWS)
+    swept = min(swept, max(1, cells // rows // width) * width)
     return _Extents(max(kernel.tile[0], cells // min(swept, rounded_up(sizes.swept, width))), swept, depth)
 
 
@@ -132,13 +132,8 @@ def _with_buffers(kernel: Kernel, task: _Extents, depth: int, threads: int) -> B
     swept_bytes = rounded_up(task.swept * (pitch if kernel.roles.is_dot else depth) * itemsize, _CACHE_LINE)
     # A dot product's totals fill at least half of their vectors.
     per_tile = pieces_of(height * across, kernel.lanes // 2) if kernel.roles.is_dot else height * across
-    waiting = (
-        kernel.in_blocks
-        * terms.totals_in_tile
-        * per_tile
-        * (task.held // height)
-        * (task.swept // kernel.width)
-    )
+    tiles = (task.held // height) * (task.swept // kernel.width)
+    waiting = tiles * per_tile * terms.totals_in_tile if kernel.in_blocks else 0
     thread_bytes = (
         len(kernel.staged_held) * held_bytes
         + (len(kernel.staged_swept) + terms.totals_beside) * swept_bytes

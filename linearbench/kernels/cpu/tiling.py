@@ -24,6 +24,7 @@ _MASK_REGISTERS = 8
 _LONGEST_STEP = 160  # instructions: a long term has enough to do in a small tile, which compiles sooner
 _FAR_APART = 512  # bytes from row to row, from which the rows of a block push each other out of the cache
 _PAGE, _CACHES = 4096, 24 << 20  # bytes
+_FEW_ROWS = 4  # with no more, a product waits for memory
 EXACT_ROWS = 8  # a tile for more rows serves a range of them
 STREAMED_ROWS = 16  # so many can still be read in place
 
@@ -122,25 +123,17 @@ class Tiling:
         loads = height * len(terms.held.parts) * (1 + straddles) + 2 * across * len(terms.swept.parts)
         steps = self._pieces(roles.depth, self._kernel.step)
         step = max(busy, loads, _LATENCY if steps > _OVERLAPPED_STEPS else 0) + _PER_LOAD * loads + _PER_STEP
-        step += (
-            sum(
-                count
-                for count, is_long in zip((height, across), self._jumbled(), strict=True)
-                if is_long and count > 1
-            )
-            * _JUMBLED
+        step += _JUMBLED * (
+            self._jumbled(height, self._held, self._swept) + self._jumbled(across, self._swept, self._held)
         )
         tiles = down * self._pieces(roles.swept, across * (1 if roles.is_dot else self._kernel.lanes))
         return tiles * (steps * step + cells * self._finishing() + _NEW_TILE)
 
-    def _jumbled(self) -> tuple[bool, bool]:
-        """For `held` and `swept`: whether it is many short rows, which main memory gives best one by one."""
+    def _jumbled(self, count: int, size: int, other_size: int) -> int:
+        """How many short rows a tile takes at once from main memory, which gives them best one by one."""
         row = self._depth * self._itemsize
-        held, swept = (
-            self._roles.is_dot and row < _PAGE // 2 and size * row > _CACHES
-            for size in (self._held, self._swept)
-        )
-        return held and self._swept <= 4, swept and self._held <= 4
+        is_streamed = self._roles.is_dot and other_size <= _FEW_ROWS and size * row > _CACHES
+        return count if is_streamed and count > 1 and row < _PAGE // 2 else 0
 
     def _pieces(self, axis: Axis, step: int) -> float:
         if axis == Axis.ROW and self._sizes[axis] > EXACT_ROWS:  # on average, half of the last is wasted
@@ -172,11 +165,8 @@ class Tiling:
         if not self._kernel.in_pairs:
             # One element from each of many pages is slow, though it takes no instruction.
             is_far = size * self._itemsize > _FAR_APART and self._depth > 8
-            per_use = (
-                side.work
-                + sum(map(self._loading, side.operands))
-                + (is_broadcast and is_far and not is_contiguous)
-            )
+            is_scattered = is_broadcast and is_far and not is_contiguous
+            per_use = side.work + sum(map(self._loading, side.operands)) + is_scattered
             yield _Reading((), None, per_use, fetching)
         elif is_contiguous and (roles.is_dot or is_broadcast):
             yield _Reading((), None, 0, fetching)
@@ -197,8 +187,5 @@ class Tiling:
         results, sizes = self._kernel.results, self._sizes
         scattered = [own for own in results if own.axes[-1] != self._roles.swept and sizes[own.axes[-1]] > 1]
         narrowing = 6 * (self._kernel.arrays[-1].dtype == torch.bfloat16 and not self._kernel.in_pairs)
-        return (
-            narrowing
-            + 2 * self._terms.totals_in_tile
-            + _SCATTER * sum(1 + own.with_winners for own in scattered)
-        )
+        scattering = _SCATTER * sum(1 + own.with_winners for own in scattered)
+        return 2 * self._terms.totals_in_tile + narrowing + scattering

@@ -6,7 +6,7 @@ from linearbench.kernels.cpu.frame import Span, View, strided
 from linearbench.kernels.cpu.instructions import converted
 from linearbench.kernels.cpu.schedule import Kernel
 from linearbench.kernels.cpu.values import Cell, Evaluator, Values
-from linearbench.kernels.cpu.vectors import ELEMENTS, INT, INT32, Value
+from linearbench.kernels.cpu.vectors import ELEMENTS, INT, INT32, Index, Value
 from linearbench.kernels.expression import Axis, Expr
 
 
@@ -17,15 +17,9 @@ def emit_task(
     e, blocking, (result,), kept = evaluator.e, evaluator.frame.blocking, kernel.results, kernel.roles.held
     with e.loop(0, blocking.thread_bytes, e.lanes * kernel.dtype.itemsize) as offset:
         e.write(e.literal(0, kernel.dtype), evaluator.frame.buffers + offset)
-    totals = [
-        strided(
-            evaluator.frame.buffers + blocking.held_bytes * n,
-            kernel.dtype,
-            {kept: blocking.pitch, Axis.FEATURE: 1},
-            {kept: spans[kept].start},
-        )
-        for n in range(len(result.terms))
-    ]
+    strides, origin = {kept: blocking.pitch, Axis.FEATURE: 1}, {kept: spans[kept].start}
+    bases = [evaluator.frame.buffers + blocking.held_bytes * n for n in range(len(result.terms))]
+    totals = [strided(base, kernel.dtype, strides, origin) for base in bases]
 
     with e.loop(*spans[Axis.ROW]) as row, e.loop(*spans[Axis.OUTPUT], e.lanes) as output:
         count = (spans[Axis.OUTPUT].stop - output).at_most(e.lanes)
@@ -35,23 +29,26 @@ def emit_task(
             evaluator, lambda expr, _: _at_winners(evaluator, expr, cell, features), evaluator.views
         )
         values.evaluate(result.terms, [cell])
-        spilled = [e.buffer(own, 1) for own in (torch.int32, *[kernel.dtype] * len(totals))]
-        for vector, address in zip(
-            (features, *(values.at(term, cell) for term in result.terms)), spilled, strict=True
-        ):
-            e.write(vector, address)
+        stored_features = _stored(evaluator, features, torch.int32)
+        stored_terms = [_stored(evaluator, values.at(term, cell), kernel.dtype) for term in result.terms]
         with e.loop(0, count) as lane:
-            feature = e.index(e.zext(e.read(spilled[0] + lane * 4, INT32), INT))
-            for total, terms in zip(totals, spilled[1:], strict=True):
-                address, kind = (
-                    total.address({Axis.ROW: row, Axis.OUTPUT: output + lane, Axis.FEATURE: feature}),
-                    ELEMENTS[kernel.dtype],
-                )
-                e.write(
-                    e.fadd(e.read(address, kind), e.read(terms + lane * kernel.dtype.itemsize, kind)), address
-                )
+            feature = e.index(e.zext(e.read(stored_features + lane * torch.int32.itemsize, INT32), INT))
+            place, kind = (
+                {Axis.ROW: row, Axis.OUTPUT: output + lane, Axis.FEATURE: feature},
+                ELEMENTS[kernel.dtype],
+            )
+            for total, terms in zip(totals, stored_terms, strict=True):
+                term = e.read(terms + lane * kernel.dtype.itemsize, kind)
+                e.write(e.fadd(e.read(total.address(place), kind), term), total.address(place))
 
     evaluator.finish(result, totals, {axis: spans[axis] for axis in result.axes}, Axis.FEATURE, target)
+
+
+def _stored(evaluator: Evaluator, vector: Value, dtype: torch.dtype) -> Index:
+    """On the stack, where its lanes can be read one by one."""
+    address = evaluator.e.buffer(dtype, 1)
+    evaluator.e.write(vector, address)
+    return address
 
 
 def _at_winners(evaluator: Evaluator, expr: Expr, cell: Cell, features: Value) -> Value:

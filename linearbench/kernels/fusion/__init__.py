@@ -2,5 +2,5 @@
 
 A cube is a tensor that broadcasting has made larger than all that it comes from. `reading` follows the graph
 with `lazy` values in their place, `axes` lays their dimensions on a problem's four, and `rewriting` puts a
-`call` where the reductions were. `backend` connects this to torch.compile.
+`fused_call` where the reductions were. `backend` connects this to torch.compile.
 """

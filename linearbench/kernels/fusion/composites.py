@@ -11,7 +11,8 @@ import torch
 from torch import fx
 
 from linearbench.kernels.expression import computed_in
-from linearbench.kernels.fusion.sizes import inherited, size_node
+from linearbench.kernels.fusion.calls import meta_like
+from linearbench.kernels.fusion.sizes import size_node
 
 aten = torch.ops.aten
 _NONE, _MEAN, _SUM = range(3)  # a loss's reduction
@@ -23,7 +24,7 @@ def add_call(anchor: fx.Node, function: Any, *args: Any, **kwargs: Any) -> fx.No
     examples, keywords = fx.map_arg((args, kwargs), lambda source: source.meta["val"])
     tensors = (own.meta.get("val") for own in anchor.graph.nodes)
     with next(own for own in tensors if hasattr(own, "fake_mode")).fake_mode:
-        call.meta = inherited(anchor) | {"val": function(*examples, **keywords)}
+        call.meta = meta_like(anchor, function(*examples, **keywords))
     return call
 
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from linearbench.kernels import torch_private
-from linearbench.kernels.fusion.reading import Stored, name_of
+from linearbench.kernels.fusion.calls import name_of
+from linearbench.kernels.fusion.reading import Stored
 
 
 class Note(NamedTuple):

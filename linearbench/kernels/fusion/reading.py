@@ -1,6 +1,5 @@
 """Follow a graph with lazy values, to find the reductions whose cube nothing else needs."""
 
-import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,48 +10,25 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from linearbench.kernels import torch_private
-from linearbench.kernels.expression import FLOATS, Expr, computed_in, literal, node, walk, where
-from linearbench.kernels.fusion import axes, composites, elementwise
+from linearbench.kernels.expression import Expr, computed_in, literal, node, walk, where
+from linearbench.kernels.fusion import composites, elementwise
+from linearbench.kernels.fusion.calls import (
+    first_result,
+    is_plain_tensor,
+    is_random,
+    name_of,
+    takes_plain_tensors,
+)
 from linearbench.kernels.fusion.composites import add_call
 from linearbench.kernels.fusion.lazy import Lazy, Misfit, broadcast, is_one
+from linearbench.kernels.fusion.reducing import REDUCTIONS, Reducing
 from linearbench.kernels.fusion.sizes import size_node
-from linearbench.kernels.problem import Reduction
+from linearbench.kernels.fusion.views import VIEWS, viewed
 
 aten = torch.ops.aten
-_RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach", "clone"}
-_RESHAPES |= {"slice", "select", "slice_backward", "select_backward"}  # if they keep every element
 _FILLS = {"zeros": 0, "new_zeros": 0, "zeros_like": 0, "ones": 1, "new_ones": 1, "ones_like": 1}
-_REDUCTIONS = dict.fromkeys(("sum", "mean"), Reduction.SUM)
-_REDUCTIONS |= dict.fromkeys(("amax", "max", "argmax"), Reduction.MAX)
-_REDUCTIONS |= dict.fromkeys(("amin", "min", "argmin"), Reduction.MIN)
 _LONGEST_EXPRESSION = 300  # nodes
 _FEWEST_ELEMENTS, _SHORTEST_REDUCTION = 1 << 14, 32
-
-
-class Reducing(NamedTuple):
-    """A call that reduces a lazy value."""
-
-    call: fx.Node
-    value: Lazy
-    reduction: Reduction
-    dims: frozenset[int]
-
-    @property
-    def factors(self) -> frozenset[int]:
-        return frozenset(factor for dim in self.dims for factor in self.value.dims[dim])
-
-    @property
-    def name(self) -> str:
-        return name_of(self.call)
-
-    @property
-    def with_winners(self) -> bool:
-        return self.name.startswith("arg") or not isinstance(self.call.meta["val"], Tensor)
-
-    @property
-    def demand(self) -> axes.Demand:
-        leaves = frozenset(leaf.factors for leaf in self.value.leaves)
-        return axes.Demand(leaves, self.factors, self.with_winners)
 
 
 class Stored(NamedTuple):
@@ -79,8 +55,7 @@ class Reading:
         """Expanded tensors, which take no memory until a call makes something as large from one."""
         for call, value in self._lazies.items():
             for user in call.users if value.is_cube and len(value.sizes) > 2 else ():
-                result = user.meta.get("val")
-                result = result[0] if isinstance(result, tuple | list) and result else result
+                result = first_result(user)
                 is_large = isinstance(result, Tensor) and _elements(result.shape) >= _elements(value.sizes)
                 if is_large and not self._takes_lazily(user) and user not in self._real:
                     yield Stored(call, user)
@@ -96,7 +71,7 @@ class Reading:
                 self._graph.erase_node(call)
                 call = before.next
                 continue
-            if name_of(call) and call not in self._real and _takes_plain_tensors(call):
+            if name_of(call) and call not in self._real and takes_plain_tensors(call):
                 self._follow(call)
             call = call.next
 
@@ -107,9 +82,9 @@ class Reading:
 
     def _follow(self, call: fx.Node) -> None:
         try:
-            if name_of(call) in _REDUCTIONS and len(call.all_input_nodes) == 1:
+            if name_of(call) in REDUCTIONS and len(call.all_input_nodes) == 1:
                 self._reduce(call)
-            elif _is_plain_tensor(call.meta["val"]) and (found := self._viewed(call) or self._computed(call)):
+            elif is_plain_tensor(call.meta["val"]) and (found := self._viewed(call) or self._computed(call)):
                 self._lazies[call] = found
         except Misfit:
             pass
@@ -135,36 +110,19 @@ class Reading:
         if source in self._lazies:
             return self._lazies[source]
         value = source.meta["val"]
-        if value.dtype == torch.bool:  # the kernels read no booleans, so `call` converts them
+        if value.dtype == torch.bool:  # the kernels read no booleans, so `fused_call` converts them
             stored = Lazy.of_tensor(source.name, value.shape, torch.float32)
             return replace(stored, expr=stored.expr.ne(0))
         return Lazy.of_tensor(source.name, value.shape, computed_in(value.dtype))
 
     def _viewed(self, call: fx.Node) -> Lazy | None:
-        name, example, args = name_of(call), call.meta["val"], list[Any](call.args)
+        name, example = name_of(call), call.meta["val"]
         if name in _FILLS:
             filled = Lazy.of(literal(_FILLS[name], computed_in(example.dtype)), example.shape)
             return replace(filled, is_computed=any(self._is_computed(own) for own in call.all_input_nodes))
-        if not (args and isinstance(args[0], fx.Node) and isinstance(args[0].meta["val"], Tensor)):
+        if name not in VIEWS or example.dtype != (source := call.all_input_nodes[0]).meta["val"].dtype:
             return None
-        source = self._lazy(args[0])
-        if name in _RESHAPES and example.dtype == args[0].meta["val"].dtype:
-            return source.reshaped(example.shape)
-        if name == "expand":
-            return broadcast([source], example.shape)[0]
-        if name == "repeat":
-            shape = [1] * (example.dim() - len(source.dims)) + source.shape
-            spaced = source.reshaped([size for own in shape for size in (1, own)])
-            tiled = [
-                size for own, whole in zip(shape, example.shape, strict=True) for size in (whole // own, own)
-            ]
-            return broadcast([spaced], tiled)[0].reshaped(example.shape)
-        if name in ("permute", "t", "transpose"):
-            order, (first, second) = list(range(example.dim())), args[1:] if name == "transpose" else (0, -1)
-            if name != "permute" and order:
-                order[first], order[second] = order[second], order[first]
-            return source.permuted(args[1] if name == "permute" else order)
-        return None
+        return viewed(call, self._lazy(source))
 
     def _computed(self, call: fx.Node) -> Lazy | None:
         """If it is elementwise, and on something that is broadcast."""
@@ -177,7 +135,7 @@ class Reading:
             return self._scattered(call)
         shapes = [getattr(source.meta["val"], "shape", ()) for source in call.all_input_nodes]
         is_outer_product = name in ("mm", "bmm") and is_one(call.all_input_nodes[0].meta["val"].shape[-1])
-        if not (shapes and all(_stretches(shape, example.shape) for shape in shapes)) or _is_random(call):
+        if not (shapes and all(_stretches(shape, example.shape) for shape in shapes)) or is_random(call):
             return None
         values = broadcast([self._argument(call, source) for source in call.all_input_nodes], example.shape)
         if not (any(value.is_computed for value in values) or _together(values).broadcasts):
@@ -227,30 +185,24 @@ class Reading:
         return self._lazy(self._helpers[key])
 
     def _reduce(self, call: fx.Node) -> None:
-        name, value = name_of(call), self._lazy(call.all_input_nodes[0])
-        example = call.meta["val"] if isinstance(call.meta["val"], Tensor) else call.meta["val"][0]
-        found = Reducing(call, value, _REDUCTIONS[name], _reduced_dims(call, len(value.dims)))
-        factors = found.factors
-        if (
-            not factors
-            and not found.with_winners
-            and example.dtype == call.all_input_nodes[0].meta["val"].dtype
-        ):
-            self._lazies[call] = value.reshaped(example.shape)
-        elif self._is_worth_fusing(value, factors):
-            self._refusals[call] = _refusal(found, example)
+        (source,) = call.all_input_nodes
+        found = Reducing(call, self._lazy(source))
+        is_copy = (
+            not (found.factors or found.with_winners) and call.meta["val"].dtype == source.meta["val"].dtype
+        )
+        if is_copy:
+            self._lazies[call] = found.value.reshaped(call.meta["val"].shape)
+        elif self._is_worth_fusing(found.value, found.factors):
+            self._refusals[call] = found.refusal()
             if not self._refusals[call]:
                 self.reductions[call] = found
 
     def _is_worth_fusing(self, value: Lazy, factors: frozenset[int]) -> bool:
-        hints = list(map(torch_private.size_hint, value.sizes))
         if not factors or value.is_cube:
-            return bool(factors) and len(hints) > 1
+            return bool(factors) and len(value.sizes) > 1
         # With one row there is no cube, but a tensor of a weight's size. A backward pass stores one anyway.
-        is_large = (
-            math.prod(hints) >= _FEWEST_ELEMENTS
-            and math.prod(hints[f] for f in factors) >= _SHORTEST_REDUCTION
-        )
+        length = _elements([value.sizes[factor] for factor in factors])
+        is_large = _elements(value.sizes) >= _FEWEST_ELEMENTS and length >= _SHORTEST_REDUCTION
         return is_large and value.is_computed and bool(value.leaves) and not self._with_backward
 
     def _is_computed(self, source: fx.Node) -> bool:
@@ -258,7 +210,7 @@ class Reading:
 
     def _is_worth_writing_out(self, call: fx.Node) -> bool:
         values = [self._lazies[source] for source in call.all_input_nodes if source in self._lazies]
-        if not values or not _takes_plain_tensors(call):
+        if not values or not takes_plain_tensors(call):
             return False
         if call.target in composites.REDUCING:
             return self._is_worth_fusing(values[0], frozenset(range(len(values[0].sizes))))
@@ -268,11 +220,6 @@ class Reading:
         return call.target in composites.ON_CUBES and any(
             own.is_cube and len(own.sizes) > 2 for own in values
         )
-
-
-def name_of(call: fx.Node) -> str:
-    """Of its ATen function; empty for any other node."""
-    return call.target.overloadpacket.__name__ if getattr(call.target, "namespace", "") == "aten" else ""  # type: ignore[union-attr]
 
 
 def _elements(sizes: Sequence[Any]) -> int:
@@ -288,40 +235,3 @@ def _stretches(shape: Any, to: Any) -> bool:
     return len(shape) <= len(to) and all(
         is_one(own) or statically_known_true(own == size) for own, size in pairs
     )
-
-
-def _is_random(call: fx.Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in call.target.tags  # type: ignore[union-attr]
-
-
-def _is_plain_tensor(value: Any) -> bool:
-    if not isinstance(value, Tensor):
-        return False
-    is_dense = value.layout == torch.strided and not (value.is_neg() or value.is_quantized)
-    is_usable = computed_in(value.dtype) in (*FLOATS, torch.bool, torch.int32, torch.int64)
-    return is_dense and is_usable and all(map(torch_private.size_hint, value.shape))
-
-
-def _takes_plain_tensors(call: fx.Node) -> bool:
-    """And they are on its result's device, unless they are single numbers."""
-    values = [source.meta.get("val") for source in call.all_input_nodes]
-    devices = {own.device for own in (*values, call.meta.get("val")) if isinstance(own, Tensor) and own.dim()}
-    tensors = [own for own in values if not isinstance(own, int | float | torch.SymInt | torch.SymFloat)]
-    return "val" in call.meta and len(devices) <= 1 and all(map(_is_plain_tensor, tensors))
-
-
-def _reduced_dims(call: fx.Node, rank: int) -> frozenset[int]:
-    dims: Any = call.args[1] if len(call.args) > 1 else None
-    return frozenset(dim % rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank)) if rank)
-
-
-def _refusal(found: Reducing, example: Tensor) -> str:
-    if found.reduction != Reduction.SUM and found.value.expr.dtype not in FLOATS:
-        return f"the kernels have no {found.name} of integers or booleans"
-    lacking = [json.loads(expr.detail)[0] for expr in walk([found.value.expr]) if expr.op == "aten"]
-    if lacking and found.reduction != Reduction.SUM and not found.with_winners:
-        # Its backward finds the winners again with ==, and tiles may round differently then.
-        return f"the kernels have no {lacking[0].split('.')[1]}, and {found.name} cannot run in tiles"
-    if not example.is_contiguous() or axes.assigned(found.value.sizes, [found.demand]) is None:
-        return "its dimensions do not fit the kernels' four axes"
-    return ""

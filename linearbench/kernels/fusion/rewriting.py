@@ -4,15 +4,15 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
-from linearbench.kernels import dispatch
 from linearbench.kernels.expression import Expr, walk
 from linearbench.kernels.fusion import axes, notes
-from linearbench.kernels.fusion.call import FusedCall
-from linearbench.kernels.fusion.reading import Reading, Reducing
-from linearbench.kernels.fusion.sizes import inherited, size_node
+from linearbench.kernels.fusion.calls import meta_like
+from linearbench.kernels.fusion.fused_call import FusedCall
+from linearbench.kernels.fusion.reading import Reading
+from linearbench.kernels.fusion.reducing import Reducing
+from linearbench.kernels.fusion.sizes import size_node
 
 
 def fuse(module: fx.GraphModule, forward_outputs: int | None = None) -> list[notes.Note]:
@@ -35,6 +35,7 @@ def fuse(module: fx.GraphModule, forward_outputs: int | None = None) -> list[not
         pending = [own for own in pending if all(own is not member for member in group)]
         found += _replace(group, sources, in_forward)
     graph.eliminate_dead_code()
+    graph.lint()
     module.recompile()
     return found
 
@@ -44,13 +45,12 @@ def _siblings(candidates: Sequence[Reducing], sources: dict[str, fx.Node]) -> li
     first, *others = candidates
     group = [first]
     for other in others:
-        if list(map(str, other.value.sizes)) == list(map(str, first.value.sizes)) and _work(other) & _work(
-            first
-        ):
-            later = _reachable([own.call for own in group], "users")
-            is_ready = not any(sources[leaf.name] in later for leaf in other.value.leaves)
-            if is_ready and axes.assigned(first.value.sizes, [own.demand for own in (*group, other)]):
-                group.append(other)
+        members, is_alike = [*group, other], str(other.value.sizes) == str(first.value.sizes)
+        if is_alike and _work(other) & _work(first):
+            later = _reachable([own.call for own in members], "users")
+            is_ready = not any(sources[leaf.name] in later for own in members for leaf in own.value.leaves)
+            if is_ready and axes.assigned(first.value.sizes, [own.demand for own in members]):
+                group = members
     return group
 
 
@@ -63,13 +63,9 @@ def _replace(group: Sequence[Reducing], sources: dict[str, fx.Node], in_forward:
     anchor, sizes = max(members), group[0].value.sizes
     assignment = axes.assigned(sizes, [own.demand for own in group])
     assert assignment
-    fused = FusedCall(
-        group, assignment, {name: call.meta["val"] for name, call in sources.items() if "val" in call.meta}
-    )
-    arguments: Any = (
-        [size_node(anchor, size) for size in sizes],
-        *(sources[leaf.name] for leaf in fused.leaves),
-    )
+    fused = FusedCall(group, assignment, lambda leaf: sources[leaf.name].meta["val"])
+    lengths = [size_node(anchor, size) for size in sizes]
+    arguments: Any = lengths, *(sources[leaf.name] for leaf in fused.leaves)
 
     def fused_reduction(*args: Any) -> list[Tensor]:
         return fused(*args)
@@ -80,14 +76,10 @@ def _replace(group: Sequence[Reducing], sources: dict[str, fx.Node], in_forward:
             anchor.append(user)
     with anchor.graph.inserting_before(anchor):
         call = anchor.graph.call_function(fused_reduction, arguments)
-        call.meta = inherited(anchor) | {"val": []}
+        call.meta = meta_like(anchor, [])
         for member in members:
             _take_over(member, call, sources)
-    stored = [sources[leaf.name].meta["val"].dtype for leaf in fused.leaves]
-    path = dispatch.path(
-        fused.program, fused.device, [torch.float32 if own == torch.bool else own for own in stored]
-    )
-    return [notes.fused(own.call, own.value.shape, path, in_forward) for own in group]
+    return [notes.fused(own.call, own.value.shape, fused.path(), in_forward) for own in group]
 
 
 def _take_over(member: fx.Node, call: fx.Node, sources: dict[str, fx.Node]) -> None:
@@ -95,7 +87,7 @@ def _take_over(member: fx.Node, call: fx.Node, sources: dict[str, fx.Node]) -> N
     example = member.meta["val"]
     for position, value in enumerate([example] if isinstance(example, Tensor) else example):
         item = call.graph.call_function(operator.getitem, (call, len(call.meta["val"])))
-        item.meta = inherited(member) | {"val": value}
+        item.meta = meta_like(member, value)
         call.meta["val"].append(value)
         olds = (
             [member]

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from linearbench.kernels import torch_private
+from linearbench.kernels.fusion.calls import meta_like
 
 
 def size_node(anchor: fx.Node, size: Any) -> Any:
@@ -25,10 +26,5 @@ def size_node(anchor: fx.Node, size: Any) -> Any:
 
     with anchor.graph.inserting_before(anchor):
         call = anchor.graph.call_function(derived_size, tuple(given[symbol] for symbol in symbols))
-    call.meta = inherited(anchor) | {"val": size}
+    call.meta = meta_like(anchor, size)
     return call
-
-
-def inherited(anchor: fx.Node) -> dict[str, Any]:
-    """What makes a new node a part of the same pass and line of code."""
-    return {key: value for key, value in anchor.meta.items() if key not in ("val", "tensor_meta")}

@@ -10,13 +10,13 @@ from torch import Tensor, fx
 from torch.autograd.graph import get_gradient_edge
 
 from linearbench.kernels import torch_private
+from linearbench.kernels.fusion.calls import is_random
 
 
 def can_run_again(plain: fx.GraphModule, joint: fx.GraphModule, forward_outputs: int) -> bool:
     """Not if it draws random numbers, or changes an input, which then is one more output."""
     results: Any = plain.graph.output_node().args[0]
-    tags = (tag for call in joint.graph.nodes for tag in getattr(call.target, "tags", ()))
-    return forward_outputs == len(results) and torch.Tag.nondeterministic_seeded not in tags
+    return forward_outputs == len(results) and not any(map(is_random, joint.graph.nodes))
 
 
 def differentiable_twice(compiled: Callable[..., Any], plain: fx.GraphModule) -> Callable[..., Any]:
