@@ -26,6 +26,8 @@ def reduce(
     """
     if torch_private.is_transformed():
         return Reduce.apply(x, weight, bias, term, reduction, reduction.has_winner)
+    if torch.compiler.is_exporting():  # which keeps no Function's backward
+        return Reduce.forward(x, weight, bias, term, reduction, with_winners)
     needs_grad = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     if (needs_grad and torch.is_grad_enabled()) or torch.jit.is_tracing():  # which checks again without grad
         return _PlainReduce.apply(x, weight, bias, term, reduction, reduction.has_winner)
