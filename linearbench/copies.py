@@ -175,3 +175,9 @@ def _rebind(function: FunctionType, memo: dict[int, Any]) -> None:
         blank.__globals__.update(
             {name: memo.get(id(item), item) for name, item in function.__globals__.items()}
         )
+
+
+def with_own_code(function: Any, name: str = "") -> Any:
+    """torch.compile keeps and counts graphs by a function's code, and recalls changing sizes by its name."""
+    code = function.__code__
+    return FunctionType(code.replace(co_name=name or code.co_name), function.__globals__)

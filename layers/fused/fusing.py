@@ -4,12 +4,12 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable
-from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx, nn
 
+from linearbench.copies import with_own_code
 from linearbench.kernels import torch_private
 
 if TYPE_CHECKING:  # it needs sympy, which is slow to import
@@ -38,8 +38,7 @@ class FusedFunction:
     def __init__(self, function: Callable[..., Any]):
         functools.update_wrapper(self, function, updated=())
         self._plain, self._explanation = function, Explanation()
-        # torch.compile counts graphs by a function's code, and remembers changing sizes by its name.
-        own = FunctionType(_call.__code__.replace(co_name=f"fused_{next(_NUMBERS)}"), _call.__globals__)
+        own = with_own_code(_call, f"fused_{next(_NUMBERS)}")
         self._compiled = torch.compile(own, backend=self._compile_graph, **_LIMIT)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

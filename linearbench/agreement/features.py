@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from linearbench.agreement.examiner import Examiner
 from linearbench.agreement.judging import Limited, NoReference, Results
 from linearbench.agreement.probes import GRAD_INPUT, OUTPUT, Probe, Probes, Shape, significand_bits
 from linearbench.agreement.sequences import blaming, started
-from linearbench.copies import reseed
+from linearbench.copies import reseed, with_own_code
 from linearbench.measure import machine
 from linearbench.subjects.layer import Layer
 from linearbench.subjects.state import State
@@ -121,7 +120,8 @@ def compiled(exam: Examiner, shape: Shape, leading: bool) -> None:
         _require_right(exam, layer, probe, load=True)
     if exam.traits.habits(training).random:
         probe = replace(probe, judged=())  # a compiled graph may draw in another order
-    traced = torch.compile(_own_copy(_with_shape), backend="aot_eager", dynamic=False)
+    # Or torch.compile would keep every layer's graphs for good.
+    traced = torch.compile(with_own_code(_with_shape), backend="aot_eager", dynamic=False)
 
     def compiling(layer: Layer, probe: Probe, grad: bool) -> Results:
         x = leaf(probe.x, grad)
@@ -163,8 +163,3 @@ def no_logs() -> Iterator[None]:
 def _with_shape(layer: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, torch.Size]:
     y = layer(x)
     return y, y.shape
-
-
-def _own_copy(function: Any) -> Any:
-    """torch.compile keeps its graphs with a function's code, and would keep every layer's for good."""
-    return FunctionType(function.__code__.replace(), function.__globals__)

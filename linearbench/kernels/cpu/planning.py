@@ -65,10 +65,10 @@ def _drafts(
         Kernel(results, storages, roles, _lanes(results[0], processor), in_pairs=in_pairs)
         for roles, in_pairs in itertools.product(_roles({result.over for result in results}), pairings)
     ]
-    if sizes == _ANY_TINY:
-        drafts = [draft for kernel in kernels if (draft := Tiling(kernel, sizes, processor).best([(1, 1)]))]
-        return [min(drafts, key=lambda own: own.cycles).for_any_size()] if drafts else []
-    drafts = [draft for kernel in kernels if (draft := Tiling(kernel, sizes, processor).best())]
+    tiles = [(1, 1)] if sizes == _ANY_TINY else []
+    drafts = [draft for kernel in kernels if (draft := Tiling(kernel, sizes, processor).best(tiles))]
+    if tiles and drafts:
+        return [min(drafts, key=lambda own: own.cycles).for_any_size()]
     return [draft for draft in drafts if draft.cycles <= _WORTH_BLOCKING * min(own.cycles for own in drafts)]
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -28,10 +29,8 @@ def compile_graph(
         runs_again = forward_outputs is not None and twice.can_run_again(module, graph, forward_outputs)
         found.extend(rewriting.fuse(graph, forward_outputs))
 
-    every = torch_private.decompositions([])
-    table = {own: every[own] for own in (getattr(torch.ops.aten, name).default for name in _TWO_RESULTS)}
     try:
-        compiled = torch_private.with_both_passes(module, inputs, fuse, table)
+        compiled = torch_private.with_both_passes(module, inputs, fuse, _decompositions())
     except Exception as error:
         if torch_private.is_compiler_signal(error):
             raise
@@ -41,3 +40,9 @@ def compile_graph(
     if not any(note.is_fused for note in found):
         return module.forward
     return twice.differentiable_twice(compiled, module) if runs_again else compiled
+
+
+@cache
+def _decompositions() -> dict[Any, Any]:
+    every = torch_private.decompositions([])
+    return {own: every[own] for own in (getattr(torch.ops.aten, name).default for name in _TWO_RESULTS)}

@@ -84,9 +84,10 @@ def _norm(
 def _variance(
     emit: _Writer, x: fx.Node, dims: Any = None, correction: Any = None, keepdim: bool = False
 ) -> fx.Node | None:
-    x, shape, lost = emit.widened(x), x.meta["val"].shape, 1 if correction is None else correction
+    lost = 1 if correction is None else correction
     if lost not in (0, 1):
         return None
+    x, shape = emit.widened(x), x.meta["val"].shape
     centred = emit(aten.sub.Tensor, x, emit(aten.mean.dim, x, dims, True))
     total = emit(aten.sum.dim_IntList, emit(aten.pow.Tensor_Scalar, centred, 2), dims, keepdim)
     variance = emit.divided(total, math.prod(shape[dim] for dim in dims or range(len(shape))) - int(lost))

@@ -28,7 +28,8 @@ class Note(NamedTuple):
 
 
 def fused(call: fx.Node, shape: Sequence[Any], path: str, in_forward: bool) -> Note:
-    return _note(True, in_forward, shape, f"{name_of(call)}, in a {path}".replace("a tiles", "tiles"), call)
+    where = path if path.startswith("tiles") else f"a {path}"
+    return _note(True, in_forward, shape, f"{name_of(call)}, in {where}", call)
 
 
 def stored(found: Stored, in_forward: bool) -> Note:
